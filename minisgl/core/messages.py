@@ -1,0 +1,96 @@
+"""A request on its way in, and the events that it causes on the way out.
+
+Each choice of each prompt has an id of its own. An id yields either `Rejected`, or `Admitted` and then
+output, of which exactly the last has a finish reason.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from minisgl.core.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Chat(Struct):
+    messages: list[dict[str, Any]]
+    template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+Prompt = str | list[int] | Chat
+
+
+class Submission(Struct, tag=True):
+    """Frontend to tokenizer: one prompt, with an id for each of its choices."""
+
+    prompt: Prompt
+    params: SamplingParams
+    prompt_field: str = "prompt"  # what the client called the prompt, for errors
+    cache_salt: str = ""
+    add_special_tokens: bool | None = None  # by default for plain text; a chat template adds its own
+    ids: list[int] = []  # filled in when it is sent
+
+
+class Request(Struct, tag=True):
+    """Tokenizer to scheduler: one sequence to generate."""
+
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    noise_key: int  # 64 bits, from the seed and the choice index
+    stop_ids: frozenset[int]  # with the EOS ids, unless they are ignored
+    prompt_field: str = "prompt"
+    cache_salt: str = ""
+
+
+class Abort(Struct, tag=True):
+    """Frontend or detokenizer to scheduler. Unknown ids are ignored."""
+
+    id: int
+
+
+class Admitted(Struct, tag=True):
+    """The request is queued, and can no longer be refused."""
+
+    id: int
+    num_prompt_tokens: int
+    params: SamplingParams
+
+
+class Rejected(Struct, tag=True):
+    id: int
+    message: str
+    param: str | None
+
+
+class TokenOutput(Struct, tag=True, gc=False):
+    """Scheduler to detokenizer. With the reason "stop", the last token is the one that stopped it."""
+
+    id: int
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    num_cached_tokens: int
+
+
+class TextOutput(Struct, tag=True, gc=False):
+    """Detokenizer to frontend."""
+
+    id: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    num_cached_tokens: int
+    matched_stop: str | int | None = None
+
+
+class Ready(Struct, tag=True):
+    """A child process to the frontend. The scheduler's also speaks for the workers."""
+
+    max_seq_len: int | None = None
+
+
+SchedulerEvent = Admitted | Rejected | TokenOutput
+TextEvent = Admitted | Rejected | TextOutput

@@ -1,0 +1,56 @@
+"""What the scheduler and a worker say to each other."""
+
+from msgspec import Struct
+
+from minisgl.core.sampling_params import SamplingParams
+
+
+class Capacity(Struct, frozen=True, tag=True):
+    """What a worker can hold. It reports this once, when it is ready."""
+
+    num_pages: int
+    page_size: int
+    num_slots: int
+    max_seq_len: int  # never more than the pool holds
+    max_prefill_tokens: int  # prompt tokens in one step
+    max_mixed_prefill_tokens: int  # the same, while streams wait for that step
+
+
+class Join(Struct):
+    """A sequence takes a slot."""
+
+    slot: int
+    params: SamplingParams
+    noise_key: int
+    stop_ids: frozenset[int]
+    num_prompt_tokens: int
+    history: list[int]  # prompt and output so far; sent only where a penalty needs them
+
+
+class PageWrite(Struct, array_like=True):
+    """New entries in one slot's row of the page table, from index `start` on."""
+
+    slot: int
+    start: int
+    pages: list[int]
+
+
+class StepPlan(Struct):
+    """One forward pass, as columns with an entry for each row.
+
+    The first `num_decodes` rows each run the token that their slot sampled last, which only the device
+    may know yet. The other rows take their tokens from `prompt_tokens`, in order.
+    """
+
+    slots: list[int] = []
+    counts: list[int] = []  # tokens that the row computes in this step
+    lengths: list[int] = []  # tokens that it has in the cache after this step
+    prompt_tokens: list[int] = []
+    num_decodes: int = 0
+    num_sampled: int = 0  # rows after these are in mid-prompt, and yield no token
+    joins: list[Join] = []
+    page_writes: list[PageWrite] = []
+
+
+class StepResult(Struct, tag=True):
+    tokens: list[list[int]]  # for each sampled row

@@ -1,0 +1,100 @@
+"""How one request's tokens are chosen, and when it ends."""
+
+import numbers
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from minisgl.core.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+_LARGEST_INT = 2**63 - 1
+
+
+@dataclass
+class SamplingParams:
+    temperature: float = 0.0
+    top_k: int = -1  # -1 and 0 mean no limit
+    top_p: float = 1.0
+    ignore_eos: bool = False
+    max_tokens: int | None = 1024  # None means up to the context
+    min_p: float = 0.0
+    min_tokens: int = 0
+    seed: int | None = None
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self.temperature = _number("temperature", self.temperature, 0, sys.float_info.max)
+        self.top_k = _integer("top_k", self.top_k, -1)
+        self.top_p = _number("top_p", self.top_p, 0, 1)
+        self.min_p = _number("min_p", self.min_p, 0, 1)
+        self.n = _integer("n", self.n, 1, MAX_CHOICES)
+        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if self.max_tokens is not None:
+            self.max_tokens = _integer("max_tokens", self.max_tokens, 1)
+        self.min_tokens = _integer("min_tokens", self.min_tokens, 0, self.max_tokens or _LARGEST_INT)
+        if self.seed is not None:
+            self.seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.logit_bias = _logit_bias(self.logit_bias)
+        self.stop = _stop_strings(self.stop)
+        self.stop_token_ids = [
+            _integer("stop_token_ids", token, 0) for token in _items("stop_token_ids", self.stop_token_ids)
+        ]
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        allowed = f"{low:g} or more" if high == sys.float_info.max else f"from {low:g} to {high:g}"
+        raise RequestError(f"{name} must be a finite number, {allowed}; got {value!r:.40}", name)
+    return float(value)
+
+
+def _integer(name: str, value: Any, low: int, high: int = _LARGEST_INT) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        allowed = f"{low} or more (in 64 bits)" if high == _LARGEST_INT else f"from {low} to {high}"
+        raise RequestError(f"{name} must be an integer, {allowed}; got {value!r:.40}", name)
+    return int(value)
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    if value is not None and not isinstance(value, Iterable):
+        raise RequestError(f"{name} must be a list; got {value!r:.40}", name)
+    return [] if value is None else list(value)
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if value is not None and not isinstance(value, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+    return {
+        _integer("logit_bias", token, 0): _number("logit_bias", bias, -100, 100)
+        for token, bias in (value or {}).items()
+    }
+
+
+def _stop_strings(value: Any) -> list[str]:
+    strings = [value] if isinstance(value, str) else _items("stop", value)
+    if len(strings) > MAX_STOP_STRINGS or not all(
+        isinstance(string, str) and len(string) <= MAX_STOP_LENGTH for string in strings
+    ):
+        raise RequestError(
+            f"stop takes at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters", "stop"
+        )
+    # Forms and templates send "" for an empty box; it would match at once.
+    return [string for string in strings if string]

@@ -1,0 +1,214 @@
+"""Continuous batching over a paged, prefix-sharing KV cache."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+from minisgl.core.messages import Admitted, FinishReason, Rejected, Request, TokenOutput
+from minisgl.core.plan import Capacity, Join, PageWrite, StepPlan, StepResult
+from minisgl.scheduler.page_pool import PagePool
+from minisgl.scheduler.sequence import Lease, Sequence
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """A state machine: the same calls give the same plans.
+
+    It counts on the device to run plans in order, and to write all of a step's KV for a layer before it
+    reads any. So a page can be shared as soon as it is planned, and reused as soon as it is released.
+    """
+
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
+        self.capacity = capacity
+        self.reuse_prefixes = reuse_prefixes
+        self.totals = Totals()
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Lease] = {}  # oldest first; only the last can be in mid-prompt
+        self.reset()
+
+    def add(self, request: Request) -> Admitted | Rejected:
+        length, limit = len(request.prompt), self.capacity.max_seq_len
+        if length >= limit:
+            message = (
+                f"{request.prompt_field} has {length} tokens, but the context length is {limit} tokens, "
+                "and the output needs at least one of them"
+            )
+            return Rejected(request.id, message, request.prompt_field)
+        self.waiting[request.id] = Sequence(request, limit)
+        return Admitted(request.id, length, request.params)
+
+    def abort(self, request_id: int) -> TokenOutput | None:
+        """Returns the request's last event, or None if it is unknown or has had it."""
+        if lease := self.running.get(request_id):
+            self._release(lease)
+            return _output(lease.sequence, [], "abort")
+        if sequence := self.waiting.pop(request_id, None):
+            return _output(sequence, [], "abort")
+        return None
+
+    def plan(self) -> StepPlan | None:
+        """The next step: a token for each stream, then prompt chunks. None if nothing can run yet."""
+        plan = StepPlan()
+        leases: list[Lease] = []
+        duplicates: list[int] = []
+
+        def add_row(lease: Lease, count: int) -> None:
+            leases.append(lease)
+            _write_row(plan, lease, count)
+            duplicates.extend(self._share_full_pages(lease))
+
+        for lease in list(self.running.values()):
+            if lease.decoding and not lease.released and self._make_room_to_decode(lease):
+                add_row(lease, 1)
+
+        budget = self.capacity.max_mixed_prefill_tokens if leases else self.capacity.max_prefill_tokens
+        while budget and (prefilling := self._mid_prompt() or self._admit(plan)):
+            count = min(budget, len(prefilling.sequence.tokens) - prefilling.num_planned_tokens)
+            add_row(prefilling, count)
+            budget -= count
+
+        # This step still uses the duplicates, so only a later one may have them.
+        self.pool.give_back(duplicates)
+        if not leases:
+            return None
+        self.in_flight.append(leases[: plan.num_sampled])
+        return plan
+
+    def commit(self, result: StepResult) -> list[TokenOutput]:
+        """Take the result of the oldest plan in flight."""
+        outputs = []
+        for lease, tokens in zip(self.in_flight.popleft(), result.tokens, strict=True):
+            if lease.released:
+                continue
+            lease.num_pending_tokens -= 1
+            tokens, finish_reason = lease.sequence.extend(tokens)
+            self.totals.output_tokens += len(tokens)
+            outputs.append(_output(lease.sequence, tokens, finish_reason))
+            if finish_reason:
+                self._release(lease)
+        return outputs
+
+    def reset(self) -> None:
+        """Start again on an empty device. Plans in flight are forgotten; sequences rejoin in order."""
+        for lease in reversed(self.running.values()):
+            self._requeue(lease.sequence)
+        self.running.clear()
+        self.in_flight: deque[list[Lease]] = deque()
+        self.pool = PagePool(self.capacity.num_pages, self.capacity.page_size)
+        self.free_slots = list(reversed(range(self.capacity.num_slots)))
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.waiting or self.running or self.in_flight)
+
+    def _make_room_to_decode(self, lease: Lease) -> bool:
+        """Whether the lease has a token left to make and a place for its KV. May preempt, even itself."""
+        if len(lease.sequence.tokens) + lease.num_pending_tokens >= lease.sequence.max_len:
+            return False
+        if lease.num_planned_tokens < len(lease.pages) * self.capacity.page_size:
+            return True
+        while not self.pool.num_available:
+            youngest = next(reversed(self.running.values()))
+            self._release(youngest)
+            self._requeue(youngest.sequence)
+            self.totals.preemptions += 1
+            if youngest is lease:
+                return False
+        lease.pages += self.pool.take(1)
+        return True
+
+    def _mid_prompt(self) -> Lease | None:
+        youngest = next(reversed(self.running.values()), None)
+        return youngest if youngest and not youngest.decoding else None
+
+    def _admit(self, plan: StepPlan) -> Lease | None:
+        """Give the first waiting sequence a slot and pages for the tokens that it has, if they are there."""
+        if not self.waiting or not self.free_slots:
+            return None
+        sequence = next(iter(self.waiting.values()))
+        request, tokens, page_size = sequence.request, sequence.tokens, self.capacity.page_size
+
+        # The last token is always computed: its logits are not in the cache.
+        shared = self.pool.tree.match(request.cache_salt, tokens, (len(tokens) - 1) // page_size)
+        num_private = -(-len(tokens) // page_size) - len(shared)
+        num_woken = sum(page in self.pool.tree.idle for page in shared)
+        # A page is left for each running sequence, or the newcomer would be preempted at once.
+        if num_private + num_woken + len(self.running) > self.pool.num_available:
+            return None
+
+        self.pool.tree.lock(shared)
+        pages = shared + self.pool.take(num_private)
+        lease = Lease(sequence, self.free_slots.pop(), pages, len(shared), len(shared) * page_size)
+        del self.waiting[request.id]
+        self.running[request.id] = lease
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = lease.num_planned_tokens
+            self.totals.prompt_tokens += len(tokens)
+            self.totals.cached_tokens += lease.num_planned_tokens
+        history = list(tokens) if request.params.has_penalties else []
+        plan.joins.append(
+            Join(
+                lease.slot, request.params, request.noise_key, request.stop_ids, len(request.prompt), history
+            )
+        )
+        return lease
+
+    def _share_full_pages(self, lease: Lease) -> list[int]:
+        """Put the lease's full pages in the tree. Returns those that the tree had already."""
+        duplicates: list[int] = []
+        tokens = lease.sequence.tokens
+        num_full = min(lease.num_planned_tokens, len(tokens)) // self.capacity.page_size
+        while self.reuse_prefixes and (index := lease.num_shared_pages) < num_full:
+            parent = lease.pages[index - 1] if index else lease.sequence.request.cache_salt
+            kept = self.pool.tree.insert(parent, tokens, index, lease.pages[index])
+            if kept != lease.pages[index]:
+                duplicates.append(lease.pages[index])
+                lease.pages[index] = kept
+                # The lease's next row rewrites the table from here, before anything reads through it.
+                lease.num_sent_pages = min(lease.num_sent_pages, index)
+            lease.num_shared_pages += 1
+        return duplicates
+
+    def _release(self, lease: Lease) -> None:
+        """The one way out of a slot, for finish, abort and preemption. Late results are dropped."""
+        self.pool.give_back(self._share_full_pages(lease))
+        self.pool.tree.unlock(lease.pages[: lease.num_shared_pages])
+        self.pool.give_back(lease.pages[lease.num_shared_pages :])
+        self.free_slots.append(lease.slot)
+        del self.running[lease.sequence.request.id]
+        lease.released = True
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.id] = sequence
+        self.waiting.move_to_end(sequence.request.id, last=False)
+
+
+def _write_row(plan: StepPlan, lease: Lease, count: int) -> None:
+    start = lease.num_planned_tokens
+    lease.num_planned_tokens += count
+    plan.slots.append(lease.slot)
+    plan.counts.append(count)
+    plan.lengths.append(lease.num_planned_tokens)
+    if lease.num_sent_pages < len(lease.pages):
+        plan.page_writes.append(
+            PageWrite(lease.slot, lease.num_sent_pages, lease.pages[lease.num_sent_pages :])
+        )
+        lease.num_sent_pages = len(lease.pages)
+    if lease.decoding:
+        plan.num_decodes += 1
+    else:
+        plan.prompt_tokens += lease.sequence.tokens[start : start + count]
+        lease.decoding = lease.num_planned_tokens == len(lease.sequence.tokens)
+    if lease.decoding:
+        plan.num_sampled += 1
+        lease.num_pending_tokens += 1
+
+
+def _output(sequence: Sequence, tokens: list[int], finish_reason: FinishReason | None) -> TokenOutput:
+    return TokenOutput(sequence.request.id, tokens, finish_reason, sequence.num_cached_tokens or 0)

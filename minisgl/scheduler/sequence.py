@@ -1,0 +1,40 @@
+"""A request inside the scheduler, and one stay of it on the device."""
+
+from dataclasses import dataclass
+
+from minisgl.core.messages import FinishReason, Request
+
+
+class Sequence:
+    """What is confirmed of a request. It is all that survives a preemption or a reset."""
+
+    def __init__(self, request: Request, max_seq_len: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.max_len = min(max_seq_len, len(request.prompt) + (request.params.max_tokens or max_seq_len))
+        self.num_cached_tokens: int | None = None  # what the cache held of the prompt when it first ran
+
+    def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Append sampled tokens up to the one that ends the sequence. Returns those that were kept."""
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            if token in self.request.stop_ids:
+                return tokens[:count], "stop"
+            if len(self.tokens) == self.max_len:
+                return tokens[:count], "length"
+        return tokens, None
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A sequence's hold on a slot and on pages. Its counts include steps that are still in flight."""
+
+    sequence: Sequence
+    slot: int
+    pages: list[int]
+    num_shared_pages: int  # these first pages are locked in the radix tree; the rest are private
+    num_planned_tokens: int  # tokens whose KV is computed, or will be by a plan already made
+    num_sent_pages: int = 0  # these first pages are right in the device's page table
+    num_pending_tokens: int = 0  # sampled by a plan, and not yet back on the host
+    decoding: bool = False  # the device holds its next token
+    released: bool = False
