@@ -1,0 +1,47 @@
+"""Causal attention over a paged cache that already holds the step's own keys and values.
+
+Queries and `out` are [tokens, heads, head_dim], and the caches [pages, page_size, kv_heads, head_dim].
+With a `window`, a token sees itself and the window - 1 before it.
+"""
+
+import inspect
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.rows import PagedRows, cells_of
+
+_QUERY_BLOCK = 512  # bounds the mask, which is queries x context
+
+
+@with_triton_twin
+def prefill_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
+) -> None:
+    """For rows of any number of tokens."""
+    starts = rows.starts.tolist()
+    for row, length in enumerate(rows.lengths.tolist()):
+        positions = torch.arange(length, device=queries.device)
+        cells = cells_of(rows.page_table, rows.slots[row], positions, keys.shape[1])
+        k, v = (cache.flatten(0, 1).index_select(0, cells).transpose(0, 1)[None] for cache in (keys, values))
+        shift = length - starts[row + 1]
+        for first in range(starts[row], starts[row + 1], _QUERY_BLOCK):
+            last = min(first + _QUERY_BLOCK, starts[row + 1])
+            seen = slice(max(0, first + shift - window + 1) if window else 0, last + shift)
+            distance = positions[first + shift : last + shift, None] - positions[seen]
+            visible = (distance >= 0) & (distance < (window or length))
+            q = queries[first:last].transpose(0, 1)[None]
+            attended = F.scaled_dot_product_attention(
+                q, k[:, :, seen], v[:, :, seen], visible, enable_gqa=True
+            )
+            out[first:last] = attended[0].transpose(0, 1)
+
+
+@with_triton_twin
+def decode_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
+) -> None:
+    """For rows of one token each, which come first among the queries."""
+    inspect.unwrap(prefill_attention)(queries, keys, values, out, rows, window)

@@ -1,0 +1,96 @@
+"""From float32 logits, [rows, vocabulary], to tokens. Row r uses the settings of slot `slots[r]`."""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from minisgl_kernels.dispatch import with_triton_twin
+
+
+class Setting(enum.IntEnum):
+    """Columns of the float32 table of settings."""
+
+    INVERSE_TEMPERATURE = 0  # 0 is greedy
+    TOP_K = 1  # 0 is no limit
+    TOP_P = 2
+    MIN_P = 3
+    PRESENCE_PENALTY = 4
+    FREQUENCY_PENALTY = 5
+    REPETITION_PENALTY = 6
+
+
+# In a slot's token counts, the low bit says "in the prompt", and the rest counts the output.
+IN_PROMPT, IN_OUTPUT = 1, 2
+
+# MurmurHash3's finaliser, as signed 32-bit numbers.
+MIX_FIRST, MIX_SECOND = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
+BELOW_ONE = 1 - 2**-24
+
+
+@with_triton_twin
+def apply_penalties(logits: Tensor, slots: Tensor, settings: Tensor, token_counts: Tensor) -> None:
+    """In place. Repetition counts the prompt too; presence and frequency count only the output."""
+    penalties = settings[slots, Setting.PRESENCE_PENALTY :]
+    presence, frequency, repetition = penalties[:, :, None].unbind(1)
+    counts = token_counts[slots]
+    repeats = counts // IN_OUTPUT
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits.copy_(torch.where(counts > 0, damped, logits) - frequency * repeats - presence * (repeats > 0))
+
+
+@with_triton_twin
+def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
+    """The least logit of each row that top-k, then top-p, then min-p let through. Ties all pass."""
+    inverse_temperature, top_k, top_p, min_p = settings[slots, : Setting.MIN_P + 1, None].unbind(1)
+    ordered = _without_nan(logits).sort(descending=True).values
+    kth = ordered.gather(1, (top_k.long() - 1) % logits.shape[1])
+    weights = ((ordered - ordered[:, :1]) * inverse_temperature).exp() * (ordered >= kth)
+    mass = weights.double().cumsum(1)
+    kept = (ordered >= kth) & (weights >= min_p) & ((mass - weights < top_p * mass[:, -1:]) | (top_p == 1))
+    return ordered.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))[:, 0]
+
+
+@with_triton_twin
+def sample(
+    logits: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    settings: Tensor,
+    noise_keys: Tensor,
+    cutoffs: Tensor | None,
+) -> Tensor:
+    """Gumbel-max: the best of logit / temperature + noise is a draw from the softmax.
+
+    The noise is a hash of the slot's key (two int32), the row's length and the token id. So a request
+    draws the same tokens whatever its batch, and there is no generator whose state could be lost.
+    """
+    scores = _without_nan(logits)
+    inverse_temperature = settings[slots, Setting.INVERSE_TEMPERATURE]
+    token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    for rows in inverse_temperature.nonzero()[:, 0].split(16):  # few enough to stay in the CPU's cache
+        keys = noise_keys[slots[rows]]
+        first_key = _mix(keys[:, :1] + _mix(lengths[rows, None]))
+        bits = _mix(_mix(token_ids + first_key) ^ _mix(keys[:, 1:] + _mix(first_key)))
+        # The winners come from near 0, where floats are dense.
+        uniform = ((_shift_right(bits, 1) + 0.5) * 2**-31).clamp(max=BELOW_ONE)
+        noisy = scores[rows] * inverse_temperature[rows, None] - (-(-uniform).log1p()).log()
+        if cutoffs is not None:
+            noisy.masked_fill_(scores[rows] < cutoffs[rows, None], -torch.inf)
+        scores[rows] = noisy
+    return scores.argmax(1).int()
+
+
+def _without_nan(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift_right(bits, 16)) * MIX_FIRST
+    bits = (bits ^ _shift_right(bits, 13)) * MIX_SECOND
+    return bits ^ _shift_right(bits, 16)
+
+
+def _shift_right(bits: Tensor, count: int) -> Tensor:
+    """As if unsigned: PyTorch can't shift uint32."""
+    return (bits >> count) & ((1 << (32 - count)) - 1)

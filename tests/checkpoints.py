@@ -1,0 +1,61 @@
+"""Tiny random checkpoints, written by transformers so that they have the real files and tensor names."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+BOS, EOS = 256, 257  # token n below these is the byte n
+VOCAB = 301  # more than the tokenizer has, and a multiple of no rank count or tile
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}]{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+TINY = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def byte_tokenizer():
+    vocab = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    tokenizer = Tokenizer(models.BPE(vocab, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def write_checkpoint(folder, family="llama", *, tokenizer=None, max_shard_size="5GB", **config):
+    """`family` is a transformers model type, and `config` overrides the tiny sizes."""
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **TINY | config)
+    )
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        # Norms start as ones and biases as zeros, where a bug in either would pass.
+        if weight.dim() == 1:
+            weight.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
+        else:
+            weight.data.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
+        weight.data.copy_(weight.bfloat16())  # so that every dtype loads the same weights
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, *, remove=(), **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove} | changes))

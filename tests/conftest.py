@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder that all tests share, and so none may change."""
+    from tests.checkpoints import write_checkpoint  # transformers may import triton
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-llama"))

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from minisgl_kernels.activation import silu_and_multiply
+from minisgl_kernels.norm import rms_norm
+from minisgl_kernels.rope import rope_table, rotate_and_cache
+from minisgl_kernels.rows import gather_inputs
+from tests.kernels.twins import assert_close, scattered_rows, twins
+
+
+@pytest.mark.parametrize("width", [24, 576, 5120])
+@pytest.mark.parametrize("with_update", [False, True])
+def test_rms_norm(dtype, width, with_update):
+    hidden, update, weight = (
+        torch.randn(*shape, dtype=dtype) for shape in [(5, width), (5, width), (width,)]
+    )
+    streams = hidden.clone(), hidden.clone()
+    expected, actual = (
+        norm(stream, weight, 1e-5, update if with_update else None)
+        for norm, stream in zip(twins(rms_norm), streams, strict=True)
+    )
+    assert_close(actual, expected)
+    assert torch.equal(streams[1], hidden + update if with_update else hidden)
+
+
+@pytest.mark.parametrize("width", [40, 3000])
+def test_silu_and_multiply(dtype, width):
+    gate_up = 4 * torch.randn(3, 2 * width, dtype=dtype)
+    expected, actual = (activate(gate_up) for activate in twins(silu_and_multiply))
+    assert_close(actual, expected)
+
+
+def test_rope_table_is_exact_at_far_positions():
+    positions = torch.tensor([0, 1, 77, 40_000, 1_000_000], dtype=torch.int32)
+    frequencies = 1e6 ** -torch.linspace(0, 1, 40)
+    expected, actual = (table(positions, frequencies, 1.2) for table in twins(rope_table))
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 8, 128), (2, 1, 80)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_cache(dtype, heads, kv_heads, dim, normed):
+    qkv = torch.randn(6, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    cos_sin, cells = torch.randn(6, 2, dim // 2), torch.randperm(20).int()[:6]
+    norms = [torch.randn(dim, dtype=dtype) if normed else None for _ in range(2)]
+    results = []
+    for rotate in twins(rotate_and_cache):
+        keys, values = torch.ones(2, 5, 4, kv_heads, dim, dtype=dtype)
+        results.append((rotate(qkv, cos_sin, keys, values, cells, *norms, 1e-6), keys, values))
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16])
+def test_gather_inputs(page_size):
+    rows, _ = scattered_rows([1, 1, 700, 5], [9, 1, 730, 5], page_size)
+    tokens, newest = torch.randint(99, (707,)).int(), torch.randint(99, (6,)).int()
+    tokens[:2] = -1
+    expected, actual = (gather(tokens, newest, rows, page_size) for gather in twins(gather_inputs))
+    assert [part.tolist() for part in actual] == [part.tolist() for part in expected]
+    assert actual[0][:2].tolist() == newest[rows.slots[:2]].tolist()
+    assert actual[1].tolist() == [8, 0, *range(30, 730), *range(5)]

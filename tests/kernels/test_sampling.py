@@ -1,0 +1,78 @@
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from minisgl_kernels.sampling import apply_penalties, find_cutoffs, sample
+from tests.kernels.twins import ints, twins
+
+VOCAB = 151_936 if torch.cuda.is_available() else 9001
+either_twin = pytest.mark.parametrize("twin", [0, 1], ids=["torch", "triton"])
+
+
+def setting(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, presence=0.0, frequency=0.0, repetition=1.0):
+    return [1 / temperature if temperature else 0, top_k, top_p, min_p, presence, frequency, repetition]
+
+
+def random_keys(count):
+    return torch.randint(-(2**31), 2**31, (count, 2), dtype=torch.int32)
+
+
+@either_twin
+def test_penalties(twin):
+    logits = torch.tensor([[4.0, -4.0, 4.0, -4.0, 4.0]] * 2)
+    settings = torch.tensor([setting(), setting(presence=0.5, frequency=0.25, repetition=2)])
+    counts = ints([[9] * 5, [1, 1, 6, 3, 0]])  # prompt, prompt, output thrice, both, neither
+    twins(apply_penalties)[twin](logits, ints([1, 0]), settings, counts)
+    assert logits.tolist() == [[2, -8, 0.75, -8.75, 4], [4, -4, 4, -4, 4]]
+
+
+@either_twin
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(0, 1, 0), (1, 1, 0), (20, 1, 0), (5000, 1, 0), (0, 0.9, 0), (0, 0, 0), (0, 1, 0.01), (50, 0.95, 0.02)],
+)
+def test_cutoffs_keep_the_tokens_that_transformers_keeps(twin, top_k, top_p, min_p):
+    logits = 4 * torch.randn(3, VOCAB)
+    logits[1, ::3] = -torch.inf
+    expected = TopKLogitsWarper(top_k or VOCAB)(None, logits.double() / 0.8)
+    expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, expected))
+    settings = torch.tensor([setting(0.8, top_k, top_p, min_p)])
+    cutoffs = twins(find_cutoffs)[twin](logits, ints([0, 0, 0]), settings)
+    assert torch.equal((logits >= cutoffs[:, None]) & logits.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_twins_draw_the_same_tokens(filtered):
+    logits, slots, lengths = 2 * torch.randn(24, VOCAB), torch.randperm(24).int(), torch.arange(1, 25).int()
+    settings = torch.tensor([setting(temperature) for temperature in [0, 0.3, 1, 50] * 6])
+    cutoffs = logits.topk(30).values[:, -1].contiguous() if filtered else None
+    keys = random_keys(24)
+    expected, actual = (draw(logits, slots, lengths, settings, keys, cutoffs) for draw in twins(sample))
+    assert actual.tolist() == expected.tolist()
+    greedy = slots % 4 == 0
+    assert actual[greedy].tolist() == logits[greedy].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("varying", ["position", "key"])
+def test_draws_follow_the_softmax(varying):
+    count, logits = 40_000, torch.tensor([2.0, 1.0, 0.0, -1.0, -3.0, 1.5])
+    counting, zeros = torch.arange(count).int(), torch.zeros(count).int()
+    slots, lengths = (zeros, counting) if varying == "position" else (counting, zeros)
+    settings, keys = torch.tensor([setting(1.5)] * count), torch.stack([counting, zeros], dim=1)
+    tokens = sample(logits.repeat(count, 1), slots, lengths, settings, keys, None)
+    expected = count * (logits / 1.5).softmax(0)
+    chi_squared = ((tokens.bincount() - expected) ** 2 / expected).sum()
+    assert chi_squared < 20.5  # five degrees of freedom, p = 0.001
+
+
+@either_twin
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_broken_logits_still_give_a_token_of_the_vocabulary(twin):
+    logits = torch.randn(4, VOCAB)
+    logits[0], logits[1], logits[2, 5], logits[3, ::2] = torch.nan, -torch.inf, torch.inf, torch.nan
+    slots, settings = ints([0] * 4), torch.tensor([setting(1, 5, 0.9, 0.1)])
+    cutoffs = twins(find_cutoffs)[twin](logits, slots, settings)
+    tokens = twins(sample)[twin](logits, slots, slots, settings, random_keys(1), cutoffs).tolist()
+    assert all(0 <= token < VOCAB for token in tokens)
+    assert tokens[2] == 5
+    assert tokens[3] % 2 == 1
