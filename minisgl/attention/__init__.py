@@ -1,0 +1,1 @@
+"""Attention over the paged cache: one protocol, and a module for each backend."""

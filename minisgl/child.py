@@ -1,0 +1,101 @@
+"""Starting a child process, and being one.
+
+Parent and child share a socket, the lifeline. The child reads its orders from it, and writes its last
+words to it. Each sees it close the moment that the other is gone, however that came about.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+
+from minisgl.config import Config
+from minisgl.console import start_logging
+from minisgl.core import EngineError, StartupError
+from minisgl.core.errors import one_line
+from minisgl.core.model_spec import Checkpoint
+
+_REFUSED_TO_START = 2
+
+
+class Orders(msgspec.Struct):
+    role: str
+    index: int  # among the children of this role
+    config: Config
+    checkpoint: Checkpoint
+    socket_folder: str
+
+
+class Child:
+    def __init__(self, module: str, orders: Orders) -> None:
+        self.role = orders.role
+        self.lifeline, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, orders.role],  # the role is only there for `ps`
+                stdin=theirs.fileno(),
+                stdout=2,  # standard output belongs to the parent's user
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C goes to the parent alone, which decides what it means
+            )
+        self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
+
+    def cause_of_death(self) -> StartupError | EngineError:
+        """Call this once the lifeline is readable."""
+        try:
+            last_words = self.lifeline.recv(4096).decode(errors="replace")
+        except ConnectionResetError:  # it died before it had read its orders
+            last_words = ""
+        status = self.process.wait()
+        if status == _REFUSED_TO_START and last_words:
+            return StartupError(last_words)
+        how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+        return EngineError(f"the {self.role} process died: {last_words or how}")
+
+
+def stop_children(children: list[Child]) -> None:
+    """They hold nothing worth saving, and a kill also ends one that is stuck."""
+    for child in children:
+        child.process.kill()
+    for child in children:
+        child.process.wait()
+        child.lifeline.close()
+
+
+def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
+    lifeline = socket.socket(fileno=os.dup(0))
+    orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Orders)
+    start_logging()
+
+    def die(error: BaseException | None) -> NoReturn:
+        try:
+            if isinstance(error, StartupError):
+                lifeline.sendall(str(error).encode(errors="replace"))
+            elif error:
+                traceback.print_exception(error)
+                lifeline.sendall(f"{type(error).__name__}: {one_line(error)}".encode(errors="replace"))
+        finally:
+            os._exit(_REFUSED_TO_START if isinstance(error, StartupError) else 1)
+
+    def follow_parent() -> None:
+        try:
+            lifeline.recv(1)
+        finally:
+            shutil.rmtree(orders.socket_folder, ignore_errors=True)
+            die(None)
+
+    threading.excepthook = lambda failure: die(failure.exc_value)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    try:
+        main(orders)
+    except BaseException as error:
+        die(error)
+    die(None)

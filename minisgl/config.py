@@ -1,0 +1,138 @@
+"""Every flag: one table that the command line, `LLM` and the checks all read."""
+
+import dataclasses
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from minisgl.core import StartupError
+
+ATTENTION_BACKENDS = ("auto", "triton", "torch")
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: type
+    group: str
+    help: str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    low: float = 1
+    high: float = math.inf
+
+    @property
+    def accepts(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.kind in (str, bool):
+            return "some text" if self.kind is str else "True or False"
+        span = f"of {self.low:g} or more" if self.high == math.inf else f"from {self.low:g} to {self.high:g}"
+        return f"{'an integer' if self.kind is int else 'a number'} {span}"
+
+    def allows(self, value: Any) -> bool:
+        if self.kind in (str, bool):
+            return (
+                isinstance(value, self.kind) and value != "" and (not self.choices or value in self.choices)
+            )
+        is_number = isinstance(value, numbers.Integral if self.kind is int else numbers.Real)
+        return is_number and self.low <= value <= self.high
+
+
+def _flag(default: Any, kind: type, group: str, help: str, *aliases: str, **limits: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"flag": Flag(kind, group, help, aliases, **limits)})
+
+
+@dataclass(frozen=True)
+class Config:
+    """None stands for a default that depends on the model or the device."""
+
+    model_path: str = _flag(dataclasses.MISSING, str, "model", "a local folder or a hub id", "--model")
+    dtype: str = _flag(
+        "auto", str, "model", "of weights and KV", choices=("auto", "float16", "bfloat16", "float32")
+    )
+    dummy_weight: bool = _flag(False, bool, "model", "use random weights, and fetch no weight file")
+    max_seq_len_override: int | None = _flag(
+        None, int, "model", "context length (default: the model's)", low=2
+    )
+    chat_template: str | None = _flag(
+        None, str, "model", "a Jinja file or string (default: the checkpoint's)"
+    )
+
+    device: str = _flag("auto", str, "device", "where the model runs", choices=("auto", "cuda", "cpu"))
+    attention_backend: str = _flag(
+        "auto", str, "device", f"{', '.join(ATTENTION_BACKENDS)}; or A,B for prefill and decode", "--attn"
+    )
+    cuda_graph_max_bs: int | None = _flag(
+        None,
+        int,
+        "device",
+        "largest batch in a CUDA graph; 0 for none (default: by memory)",
+        "--graph",
+        low=0,
+    )
+
+    memory_ratio: float = _flag(
+        0.9, float, "KV cache", "share of free GPU memory for weights, buffers and KV", low=0.01, high=1
+    )
+    num_pages: int | None = _flag(
+        None, int, "KV cache", "capacity is this times --page-size tokens (default: by memory)"
+    )
+    page_size: int | None = _flag(
+        None, int, "KV cache", "tokens in a page (default: counts as 1, and the backend regroups them)"
+    )
+    cache_type: str = _flag(
+        "radix", str, "KV cache", "whether prefixes are reused", "--cache", choices=("radix", "naive")
+    )
+
+    max_running_requests: int = _flag(256, int, "scheduling", "requests that run at once", high=16384)
+    max_prefill_length: int = _flag(
+        8192, int, "scheduling", "most prompt tokens in one step", "--max-extend-length"
+    )
+
+    host: str = _flag("127.0.0.1", str, "serving", "address to listen on")
+    port: int = _flag(1919, int, "serving", "port to listen on; 0 takes a free one", low=0, high=65535)
+    served_model_name: str | None = _flag(
+        None, str, "serving", "the model's name in the API (default: --model-path)"
+    )
+    num_tokenizer: int = _flag(
+        0,
+        int,
+        "serving",
+        "tokenizer processes; 0 shares the detokenizer's",
+        "--tokenizer-count",
+        low=0,
+        high=64,
+    )
+    shell: bool = _flag(
+        False, bool, "serving", "chat in the terminal instead of serving HTTP", "--shell-mode"
+    )
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            flag, value = field.metadata["flag"], getattr(self, field.name)
+            if not flag.allows(value) and not (value is None and field.default is None):
+                raise StartupError(f"{flag_name(field.name)} takes {flag.accepts}; got {value!r}")
+        names = self.attention_backend.split(",")
+        if len(names) > 2 or not all(name.strip() in ATTENTION_BACKENDS for name in names):
+            raise StartupError(
+                f"--attention-backend takes one of {', '.join(ATTENTION_BACKENDS)}, "
+                f"or two as PREFILL,DECODE; got {self.attention_backend!r}"
+            )
+
+    @property
+    def attention_backends(self) -> tuple[str, str]:
+        """For prefill and for decode."""
+        names = self.attention_backend.split(",")
+        return names[0].strip(), names[-1].strip()
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def overlap_depth() -> int:
+    """How many steps may be in flight."""
+    disabled = os.environ.get("MINISGL_DISABLE_OVERLAP_SCHEDULING", "").lower() in ("1", "true", "yes", "on")
+    return 1 if disabled else 2

@@ -1,0 +1,1 @@
+"""The loop that keeps the scheduler and the device busy at the same time."""

@@ -1,0 +1,44 @@
+"""The one loop, for the server and for `LLM`."""
+
+from typing import Protocol
+
+from minisgl.config import Config, overlap_depth
+from minisgl.core.messages import Abort, Request, SchedulerEvent
+from minisgl.core.plan import Capacity, StepPlan, StepResult
+from minisgl.scheduler.scheduler import Scheduler
+
+
+class Executor(Protocol):
+    """Carries plans to a device, and their results back, in order."""
+
+    capacity: Capacity
+
+    def submit(self, plan: StepPlan) -> None: ...
+
+    def collect(self) -> StepResult: ...
+
+    def drain(self) -> None:
+        """Discard the results that have not been collected."""
+
+
+class Engine:
+    def __init__(self, config: Config, executor: Executor) -> None:
+        self.executor = executor
+        self.scheduler = Scheduler(executor.capacity, reuse_prefixes=config.cache_type == "radix")
+        self.depth = overlap_depth()
+
+    def accept(self, inbox: list[Request | Abort]) -> list[SchedulerEvent]:
+        events = (
+            self.scheduler.add(message) if isinstance(message, Request) else self.scheduler.abort(message.id)
+            for message in inbox
+        )
+        return [event for event in events if event is not None]
+
+    def step(self) -> list[SchedulerEvent]:
+        """Submit plans until `depth` are in flight, then commit the oldest.
+
+        At depth 2 the device runs one step while the host handles the last and plans the next.
+        """
+        while len(self.scheduler.in_flight) < self.depth and (plan := self.scheduler.plan()):
+            self.executor.submit(plan)
+        return [*self.scheduler.commit(self.executor.collect())] if self.scheduler.in_flight else []

@@ -1,0 +1,1 @@
+"""The parts of a transformer. Each declares the checkpoint tensors that it is made of."""

@@ -1,0 +1,52 @@
+"""The one decoder: a pre-norm transformer, shaped by a `ModelSpec`."""
+
+from torch import Tensor, nn
+
+from minisgl.core.model_spec import ModelSpec
+from minisgl.layers.attention import Attention
+from minisgl.layers.batch import Batch
+from minisgl.layers.mlp import GatedMLP
+from minisgl.layers.norm import RMSNorm
+from minisgl.layers.rope import Rope
+from minisgl.layers.vocabulary import VocabularyMatrix
+from minisgl.layers.weights import Placement
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec, index: int, placement: Placement) -> None:
+        super().__init__()
+        name = f"model.layers.{index}"
+        self.attention_norm = RMSNorm(f"{name}.input_layernorm", spec.hidden_size, spec.norm_eps, placement)
+        self.attention = Attention(f"{name}.self_attn", spec, spec.windows[index], placement)
+        self.mlp_norm = RMSNorm(
+            f"{name}.post_attention_layernorm", spec.hidden_size, spec.norm_eps, placement
+        )
+        self.mlp = GatedMLP(f"{name}.mlp", spec, placement)
+
+    def forward(self, hidden: Tensor, update: Tensor | None, cos_sin: Tensor, batch: Batch) -> Tensor:
+        """Each norm first adds the last `update` to the residual stream `hidden`, which saves a kernel."""
+        update = self.attention(self.attention_norm(hidden, update), cos_sin, batch)
+        return self.mlp(self.mlp_norm(hidden, update))
+
+
+class Decoder(nn.Module):
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        super().__init__()
+        self.embedding = VocabularyMatrix(EMBEDDING, spec, placement)
+        self.rope = Rope(spec, placement.device)
+        self.blocks = nn.ModuleList(Block(spec, index, placement) for index in range(spec.num_layers))
+        self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, placement)
+        self.head = self.embedding if spec.tied_embeddings else VocabularyMatrix(HEAD, spec, placement)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden state of every token. `head.logits` is left for the few that are sampled."""
+        hidden, update = self.embedding.embed(batch.token_ids), None
+        cos_sin = self.rope(batch.positions)
+        for block in self.blocks:
+            update = block(hidden, update, cos_sin, batch)
+        return self.norm(hidden, update)
+
+    def attention_layers(self) -> list[Attention]:
+        return [module for module in self.modules() if isinstance(module, Attention)]

@@ -1,0 +1,69 @@
+"""Typed messages between our processes, over ZMQ sockets in a private folder.
+
+Each process binds an inbox, and anyone may connect to it, before or after. Sending never blocks.
+"""
+
+import os
+import tempfile
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+_LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in about 100 bytes
+
+
+def make_socket_folder() -> str:
+    """Only this user can enter it."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
+    return tempfile.mkdtemp(prefix="minisgl-", dir=None if is_short else "/tmp")
+
+
+def _socket(kind: int) -> zmq.Socket:
+    socket: zmq.Socket = zmq.Context.instance().socket(kind)
+    socket.hwm = 0  # no limit, so that two processes can never wait on each other
+    socket.linger = 0
+    return socket
+
+
+class Outbox:
+    def __init__(self, folder: str, name: str) -> None:
+        self.socket = _socket(zmq.PUSH)
+        self.socket.reconnect_ivl = 10
+        self.socket.connect(f"ipc://{folder}/{name}")
+
+    def send(self, message: Any) -> None:
+        self.socket.send(msgspec.msgpack.encode(message))
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class Inbox:
+    def __init__(self, folder: str, name: str, message_type: Any) -> None:
+        self.socket = _socket(zmq.PULL)
+        self.socket.bind(f"ipc://{folder}/{name}")
+        self.decoder = msgspec.msgpack.Decoder(message_type)
+
+    def poll(self, seconds: float = 0) -> bool:
+        """Whether a message is there within the time."""
+        return bool(self.socket.poll(int(seconds * 1000)))
+
+    def receive(self) -> Any:
+        return self.decoder.decode(self.socket.recv())
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class AsyncInbox:
+    def __init__(self, folder: str, name: str, message_type: Any) -> None:
+        self.inbox = Inbox(folder, name, message_type)
+        self.socket = zmq.asyncio.Socket.from_socket(self.inbox.socket)
+
+    async def receive(self) -> Any:
+        return self.inbox.decoder.decode(await self.socket.recv())
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,113 @@
+"""Each slot's sampling settings, and the way from logits to tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minisgl.core import SamplingParams
+from minisgl.core.plan import Join, StepPlan
+from minisgl.worker.device import stage, upload
+from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, find_cutoffs, sample
+
+_GREEDY_BELOW = 1e-5
+_HOTTEST = 1e20  # its inverse must stay above zero in float32
+
+
+@dataclass(frozen=True)
+class _Bias:
+    """What is added to a few of a row's logits while the row is shorter than `until_length`."""
+
+    token_ids: np.ndarray
+    values: np.ndarray
+    until_length: float
+
+
+class Sampler:
+    """The host knows which slots use a feature, so a step pays only for those that its rows use."""
+
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        self.vocab_size = vocab_size
+        self.host_settings = np.zeros((num_slots, len(Setting)), dtype=np.float32)
+        self.host_noise_keys = np.zeros(num_slots, dtype=np.uint64)
+        self.settings = torch.zeros(num_slots, len(Setting), dtype=torch.float32, device=device)
+        self.noise_keys = torch.zeros(num_slots, 2, dtype=torch.int32, device=device)
+        # Cleared when a penalised sequence joins. For any other, neutral settings make it harmless.
+        self.token_counts = torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device)
+        self.filtered: set[int] = set()
+        self.penalised: set[int] = set()
+        self.biases: dict[int, list[_Bias]] = {}
+
+    def admit(self, joins: list[Join]) -> None:
+        for join in joins:
+            settings = self.host_settings[join.slot]
+            settings[:] = _settings(join.params, self.vocab_size)
+            self.host_noise_keys[join.slot] = join.noise_key
+            self.filtered.discard(join.slot)
+            self.penalised.discard(join.slot)
+            self.biases.pop(join.slot, None)
+            if settings[Setting.TOP_K] or settings[Setting.TOP_P] < 1 or settings[Setting.MIN_P]:
+                self.filtered.add(join.slot)
+            if join.params.has_penalties:
+                self.penalised.add(join.slot)
+                self._count_history(join)
+            if biases := _biases(join):
+                self.biases[join.slot] = biases
+        if joins:
+            self.settings.copy_(stage(self.host_settings, self.device), non_blocking=True)
+            halves = self.host_noise_keys.view(np.int32).reshape(-1, 2)
+            self.noise_keys.copy_(stage(halves, self.device), non_blocking=True)
+
+    def sample(self, logits: Tensor, plan: StepPlan, slots: Tensor, lengths: Tensor) -> Tensor:
+        """A token for each sampled row of the plan. `slots` and `lengths` are its columns on the device."""
+        host_slots = plan.slots[: plan.num_sampled]
+        penalised = not self.penalised.isdisjoint(host_slots)
+        if penalised:
+            apply_penalties(logits, slots, self.settings, self.token_counts)
+        if not self.biases.keys().isdisjoint(host_slots):
+            self._add_biases(logits, host_slots, plan.lengths)
+        cutoffs = None if self.filtered.isdisjoint(host_slots) else find_cutoffs(logits, slots, self.settings)
+        tokens = sample(logits, slots, lengths, self.settings, self.noise_keys, cutoffs)
+        if penalised:
+            self.token_counts[slots, tokens] += IN_OUTPUT
+        return tokens
+
+    def _count_history(self, join: Join) -> None:
+        history = upload(join.history, self.device).long()
+        prompt, output = history[: join.num_prompt_tokens], history[join.num_prompt_tokens :]
+        counts = self.token_counts[join.slot].zero_().index_fill_(0, prompt, IN_PROMPT)
+        counts.index_add_(0, output, torch.full_like(output, IN_OUTPUT, dtype=torch.int32))
+
+    def _add_biases(self, logits: Tensor, slots: list[int], lengths: list[int]) -> None:
+        active = [
+            (row, bias)
+            for row, slot in enumerate(slots)
+            for bias in self.biases.get(slot, ())
+            if lengths[row] < bias.until_length
+        ]
+        if active:
+            indices = np.concatenate([row * self.vocab_size + bias.token_ids for row, bias in active])
+            values = np.concatenate([bias.values for _, bias in active])
+            logits.view(-1).index_add_(0, upload(indices, self.device), upload(values, self.device))
+
+
+def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
+    """In the order of `Setting`."""
+    penalties = [params.presence_penalty, params.frequency_penalty, params.repetition_penalty]
+    if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        return [0, 0, 1, 0, *penalties]
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    return [1 / min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p, *penalties]
+
+
+def _biases(join: Join) -> list[_Bias]:
+    """`logit_bias`, and `min_tokens` as a ban on the stop ids that runs out."""
+    ban = dict.fromkeys(join.stop_ids if join.params.min_tokens else (), -np.inf)
+    spans = [(join.params.logit_bias, np.inf), (ban, join.num_prompt_tokens + join.params.min_tokens)]
+    return [
+        _Bias(np.array(list(bias), dtype=np.int64), np.array(list(bias.values()), dtype=np.float32), until)
+        for bias, until in spans
+        if bias
+    ]

@@ -1,0 +1,34 @@
+"""Steps to run before the first request, so that none waits for a compile or finds memory short."""
+
+from collections.abc import Iterator
+
+from minisgl.core import SamplingParams
+from minisgl.core.plan import Capacity, Join, StepPlan
+
+
+def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
+    """They write no pages, so every slot still points at the spare page and the pool stays untouched."""
+    plain = SamplingParams(temperature=1.0)
+    elaborate = SamplingParams(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0})
+
+    counts: list[int] = []
+    while (left := capacity.max_prefill_tokens - sum(counts)) and len(counts) < capacity.num_slots:
+        counts.append(min(left, capacity.max_seq_len))
+    yield _step(capacity.num_slots - len(counts), counts, elaborate)  # the largest
+    yield _step(capacity.num_slots, [], plain)
+    yield _step(1, [], plain)
+    yield _step(0, [1], plain)
+
+
+def _step(num_decodes: int, prompt_counts: list[int], params: SamplingParams) -> StepPlan:
+    counts = [1] * num_decodes + prompt_counts
+    slots = list(range(len(counts)))
+    return StepPlan(
+        slots=slots,
+        counts=counts,
+        lengths=counts,
+        prompt_tokens=[0] * sum(prompt_counts),
+        num_decodes=num_decodes,
+        num_sampled=len(slots),
+        joins=[Join(slot, params, 0, frozenset(), 1, [0, 0]) for slot in slots],
+    )
