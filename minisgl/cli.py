@@ -1,0 +1,95 @@
+"""The command line."""
+
+import argparse
+import dataclasses
+import difflib
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from minisgl.config import Config, Flag, flag_name
+from minisgl.console import start_logging
+from minisgl.core import EngineError, StartupError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def main() -> None:
+    try:
+        config = parse_flags(sys.argv[1:])
+        start_logging()
+        # Imported late, so that --help and a bad flag answer at once.
+        if config.shell:
+            from minisgl.shell import run_shell
+
+            run_shell(config)
+        else:
+            from minisgl.server.serve import serve
+
+            serve(config)
+    except (StartupError, EngineError) as error:
+        sys.exit(f"minisgl: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def parse_flags(arguments: Sequence[str]) -> Config:
+    parser, names = _parser()
+    parsed, unknown = parser.parse_known_args(
+        arguments[1:] if list(arguments[:1]) == ["serve"] else arguments
+    )
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], names, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "see --help"
+        raise StartupError(f"unknown argument {unknown[0]!r}; {hint}")
+
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    if (positional := given.pop("model", None)) and given.setdefault("model_path", positional) != positional:
+        raise StartupError(f"unexpected argument {positional!r}: --model-path already names the model")
+    if "model_path" not in given:
+        raise StartupError("--model-path is required: a local folder or a hub id")
+    if given.get("shell"):
+        given = {"cuda_graph_max_bs": 1, "max_running_requests": 1} | given
+    return Config(**given)
+
+
+def _parser() -> tuple[_Parser, list[str]]:
+    """The parser, and the names of its flags."""
+    parser = _Parser(
+        prog="minisgl",
+        usage="%(prog)s --model-path MODEL [flags]",
+        description="Serve a language model over an OpenAI-compatible API, or chat with it in the terminal.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", nargs="?", help="the same as --model-path")
+    groups: dict[str, Any] = {}
+    all_names: list[str] = []
+    for field in dataclasses.fields(Config):
+        flag: Flag = field.metadata["flag"]
+        if flag.group not in groups:
+            groups[flag.group] = parser.add_argument_group(flag.group)
+        names = [flag_name(field.name), *flag.aliases]
+        all_names += names
+        groups[flag.group].add_argument(
+            *names, dest=field.name, default=None, **_options(flag, field.default)
+        )
+    return parser, all_names
+
+
+def _options(flag: Flag, default: Any) -> dict[str, Any]:
+    if flag.kind is bool:
+        return {"action": "store_true", "help": flag.help}
+
+    def convert(text: str) -> Any:
+        try:
+            return flag.kind(text)
+        except ValueError:
+            return text  # Config refuses it, and says what it takes
+
+    help = flag.help + (f": {', '.join(flag.choices)}" if flag.choices else "")
+    if default not in (None, dataclasses.MISSING):
+        help += f" (default: {default})"
+    return {"type": convert, "help": help, "metavar": {int: "N", float: "X"}.get(flag.kind, "TEXT")}

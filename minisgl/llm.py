@@ -1,0 +1,187 @@
+"""The engine as a Python object, in the caller's process."""
+
+import dataclasses
+import difflib
+import gc
+import itertools
+import numbers
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any, Self, TypedDict
+
+import torch
+from tqdm import tqdm
+
+from minisgl.config import Config
+from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
+from minisgl.core.completion import Completion
+from minisgl.core.messages import (
+    Abort,
+    Admitted,
+    Chat,
+    FinishReason,
+    Prompt,
+    Rejected,
+    Request,
+    Submission,
+)
+from minisgl.engine.engine import Engine
+from minisgl.models.checkpoint import open_checkpoint
+from minisgl.text.detokenizer import Detokenizer
+from minisgl.text.encoder import Encoder
+from minisgl.text.tokenizer import load_tokenizer
+from minisgl.worker.worker import Worker
+
+_MINI_SGLANG_KEYWORDS = MappingProxyType(
+    {
+        "use_dummy_weight": "dummy_weight",
+        "max_extend_tokens": "max_prefill_length",
+        "max_running_req": "max_running_requests",
+        "num_page_override": "num_pages",
+    }
+)
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[dict[str, Any]]
+
+
+class Output(TypedDict):
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class LLM:
+    """Keywords are the server's flags, with underscores. Calls from several threads take turns."""
+
+    def __init__(
+        self, model_path: str | os.PathLike[str], dtype: str | torch.dtype = "auto", **flags: Any
+    ) -> None:
+        self.config = _config({"model_path": model_path, "dtype": str(dtype).removeprefix("torch."), **flags})
+        checkpoint = open_checkpoint(self.config)
+        self.tokenizer = load_tokenizer(checkpoint.folder)
+        self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
+        self._detokenizer = Detokenizer(self.tokenizer)
+        self._engine: Engine | None = Engine(self.config, Worker(self.config, checkpoint))
+        self._ids = itertools.count()
+        self._turn = threading.Lock()
+
+    def generate(
+        self, prompts: str | Sequence[str | Sequence[int]] | Sequence[int], sampling_params: Params = None
+    ) -> list[Output]:
+        """An output for each prompt, in order; with `n` above 1, a prompt's choices follow one another."""
+        is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], numbers.Integral))
+        return self._run(
+            [_prompt(prompt) for prompt in ([prompts] if is_one else prompts)], sampling_params, "prompt"
+        )
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[Output]:
+        """As `generate`, for lists of `{"role": ..., "content": ...}` messages."""
+        several: Any = (
+            [conversations] if conversations and isinstance(conversations[0], dict) else conversations
+        )
+        chats: list[Prompt] = [Chat(list(messages), chat_template_kwargs or {}) for messages in several]
+        return self._run(chats, sampling_params, "messages")
+
+    def close(self) -> None:
+        """Free the weights and the KV cache."""
+        with self._turn:
+            self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[Prompt], params: Params, field: str) -> list[Output]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"{len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
+        requests: list[Request] = []
+        for prompt, given in zip(prompts, params, strict=True):
+            checked = dataclasses.replace(given)  # checks again what was assigned since it was made
+            ids = list(itertools.islice(self._ids, checked.n))
+            requests += self._encoder.encode(Submission(prompt, checked, field, ids=ids))
+
+        with self._turn:
+            if self._engine is None:
+                raise EngineError("this LLM is closed")
+            try:
+                completions = self._complete(self._engine, requests)
+            except BaseException:
+                # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
+                self._engine = Engine(self.config, self._engine.executor)
+                self._engine.executor.drain()
+                self._detokenizer.streams.clear()
+                raise
+        return [
+            Output(
+                text=completion.text,
+                token_ids=completion.token_ids,
+                finish_reason=completion.finish_reason,
+                prompt_tokens=completion.num_prompt_tokens,
+                cached_tokens=completion.num_cached_tokens,
+            )
+            for completion in completions
+        ]
+
+    def _complete(self, engine: Engine, requests: list[Request]) -> list[Completion]:
+        completions = {request.id: Completion() for request in requests}
+        inbox: list[Request | Abort] = [*requests]
+        with tqdm(total=len(requests), desc="Generating", unit="request", delay=2, disable=None) as bar:
+            while inbox or not engine.scheduler.is_idle:
+                events, aborts = self._detokenizer.convert(engine.accept(inbox) if inbox else engine.step())
+                inbox = [*aborts]
+                for event in events:
+                    if isinstance(event, Rejected):
+                        raise RequestError(event.message, event.param)
+                    if isinstance(event, Admitted):
+                        completions[event.id].num_prompt_tokens = event.num_prompt_tokens
+                    else:
+                        completions[event.id].add(event)
+                        if event.finish_reason:
+                            bar.update()
+        return list(completions.values())
+
+
+def _config(keywords: dict[str, Any]) -> Config:
+    fields = dataclasses.fields(Config)
+    names = {field.name: field.name for field in fields} | _MINI_SGLANG_KEYWORDS
+    for field in fields:
+        names |= {alias[2:].replace("-", "_"): field.name for alias in field.metadata["flag"].aliases}
+    for keyword in keywords.keys() - names.keys():
+        nearest = difflib.get_close_matches(keyword, names, n=1)
+        raise StartupError(
+            f"unknown keyword {keyword!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+        )
+    return Config(
+        **{
+            names[keyword]: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for keyword, value in keywords.items()
+            if value is not None
+        }
+    )
+
+
+def _prompt(given: Any) -> Prompt:
+    try:
+        if isinstance(given, str):
+            given.encode()
+            return given
+        return list(map(operator.index, given))
+    except (TypeError, UnicodeError):
+        raise RequestError("a prompt must be valid Unicode text or a list of token ids", "prompt") from None

@@ -1,0 +1,1 @@
+"""The frontend process: it speaks HTTP, and supervises the other processes."""

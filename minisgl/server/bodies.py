@@ -1,0 +1,77 @@
+"""From the bytes of a request to a typed body, or to an error that names the field."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from minisgl.core import RequestError
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+# Fields that ask for what the server can't do, each with the values at which it asks for nothing.
+Unsupported = Mapping[str, tuple[Any, ...]]
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 64
+
+
+async def read_json(request: Request) -> Any:
+    """Whatever the Content-Type says: curl sends a form's type unless it is told otherwise."""
+    raw = bytearray()
+    try:
+        async for chunk in request.stream():
+            raw += chunk
+            if len(raw) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+        # Python's parser lets NaN through, so that the check of its field can name it.
+        return json.loads(raw.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise RequestError(f"the body is not valid UTF-8, at byte {error.start}", "body") from None
+    except (ValueError, RecursionError, ClientDisconnect) as error:
+        raise RequestError(f"the body is not valid JSON: {error}", "body") from None
+
+
+def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: str = "body") -> Body:
+    """Null means absent, and unknown fields are ignored."""
+    if not isinstance(fields, dict):
+        raise RequestError(f"{name} must be a JSON object", name)
+    for field, harmless in unsupported.items():
+        value = fields.get(field)
+        # By type too, since `logprobs: 0` asks for something and `logprobs: false` doesn't.
+        if value is not None and not any(type(value) is type(other) and value == other for other in harmless):
+            raise RequestError(f"{field} is not supported by this server", field)
+    known = {field: fields[field] for field in body_type.__struct_fields__ if fields.get(field) is not None}
+    for field, value in known.items():
+        _check_sendable(field, value)
+    try:
+        return msgspec.convert(known, body_type, strict=False)
+    except msgspec.ValidationError as error:
+        found = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
+        field = found[1] if found else name
+        raise RequestError(f"{field} is invalid: {error}", field) from None
+
+
+def _check_sendable(field: str, value: Any) -> None:
+    """JSON can spell things that a message to another process can't hold."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        containers = [
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        ]
+        if not (level := [item for container in containers for item in container]):
+            break
+    else:
+        raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
+    try:
+        msgspec.msgpack.encode(value)
+    except UnicodeEncodeError:
+        raise RequestError(
+            f"{field} holds half of a surrogate pair, which is not valid text", field
+        ) from None
+    except OverflowError:
+        raise RequestError(f"{field} holds an integer of more than 64 bits", field) from None

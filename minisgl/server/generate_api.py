@@ -1,0 +1,129 @@
+"""/generate, in SGLang's form and in mini-SGLang's."""
+
+import uuid
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from minisgl.core import RequestError
+from minisgl.core.completion import Completion
+from minisgl.core.messages import Submission, TextOutput
+from minisgl.server.bodies import parse, read_json
+from minisgl.server.client import EngineClient
+from minisgl.server.reply import Event, Reply
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields, split_prompts
+
+_MAX_NEW_TOKENS = 128  # SGLang's default
+_UNSUPPORTED = MappingProxyType(
+    {"image_data": ([],), "audio_data": ([],), "input_embeds": (), "lora_path": (), **UNSUPPORTED_SAMPLING}
+)
+_SYNONYMS = MappingProxyType(
+    {
+        "max_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "seed": "sampling_seed",
+        "include_stop_str_in_output": "no_stop_trim",
+    }
+)
+
+
+class GenerateSampling(SamplingFields, kw_only=True):
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    sampling_seed: int | None = None
+    no_stop_trim: bool | None = None
+
+
+class GenerateBody(GenerateSampling, kw_only=True):
+    """SGLang nests the sampling fields; mini-SGLang has them beside `prompt`."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    prompt: str | None = None
+    sampling_params: Any = None
+    stream: bool | None = None
+    cache_salt: str = ""
+
+
+def routes(client: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        fields = await read_json(request)
+        body = parse(fields, GenerateBody, _UNSUPPORTED)
+        named = [field for field in ("text", "input_ids", "prompt") if getattr(body, field) is not None]
+        if len(named) != 1:
+            raise RequestError("give exactly one of text, input_ids and prompt", "text")
+        field = named[0]
+
+        if not isinstance(body.sampling_params, dict | None):
+            raise RequestError("sampling_params must be one JSON object", "sampling_params")
+        nested = {name: value for name, value in (body.sampling_params or {}).items() if value is not None}
+        sampling = parse(fields | nested, GenerateSampling, _UNSUPPORTED)
+        least = sampling.min_new_tokens or sampling.min_tokens or 0
+        defaults = client.sampling_defaults | {"max_tokens": max(_MAX_NEW_TOKENS, least)}
+        params = sampling.to_params(defaults, **_SYNONYMS)
+
+        given = getattr(body, field)
+        prompts = split_prompts(given, field, params.n)
+        submissions = [Submission(prompt, params, field, body.cache_salt) for prompt in prompts]
+        is_batch = prompts is given or params.n > 1
+        if field == "prompt":
+            if is_batch and body.stream is not False:
+                raise RequestError("a plain-text stream holds one choice; for n above 1, use text", "n")
+            return Reply(client, submissions, _PlainTextFormat(is_batch), body.stream is not False)
+        return Reply(client, submissions, _SGLangFormat(is_batch), bool(body.stream))
+
+    return router
+
+
+class _SGLangFormat:
+    def __init__(self, is_batch: bool) -> None:
+        self.is_batch = is_batch
+        self.id = uuid.uuid4().hex
+
+    def whole(self, choices: list[Completion]) -> Any:
+        return (
+            [self._so_far(*choice) for choice in enumerate(choices)]
+            if self.is_batch
+            else self._so_far(0, choices[0])
+        )
+
+    def opening(self, choices: list[Completion]) -> Iterator[Event]:
+        yield from ()
+
+    def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
+        yield self._so_far(index, choices[index])
+
+    def closing(self, choices: list[Completion]) -> Iterator[Event]:
+        yield from ()
+
+    def _so_far(self, index: int, choice: Completion) -> dict[str, Any]:
+        detail = (
+            {"matched": choice.matched_stop}
+            if choice.finish_reason == "stop"
+            else {"length": len(choice.token_ids)}
+        )
+        return {
+            "index": index,
+            "text": choice.text,
+            "output_ids": choice.token_ids,
+            "meta_info": {
+                "id": self.id,
+                "finish_reason": choice.finish_reason and {"type": choice.finish_reason, **detail},
+                "prompt_tokens": choice.num_prompt_tokens,
+                "completion_tokens": len(choice.token_ids),
+                "cached_tokens": choice.num_cached_tokens,
+            },
+        }
+
+
+class _PlainTextFormat(_SGLangFormat):
+    """mini-SGLang's stream: each event is the new text, bare."""
+
+    def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
+        if output.text:
+            yield output.text

@@ -1,0 +1,93 @@
+"""Runs a generation for as long as its client is there, and sends it whole or as a stream."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from minisgl.core import EngineError
+from minisgl.core.completion import Completion
+from minisgl.core.messages import Submission, TextOutput
+from minisgl.server.client import EngineClient
+from minisgl.server.errors import describe
+from minisgl.server.generation import Generation
+
+Event = dict[str, Any] | str  # JSON, or plain text
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
+)
+
+
+class WireFormat(Protocol):
+    """How a protocol spells a generation. `choices` holds all that each choice has produced so far."""
+
+    def whole(self, choices: list[Completion]) -> Any: ...
+
+    def opening(self, choices: list[Completion]) -> Iterable[Event]: ...
+
+    def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterable[Event]: ...
+
+    def closing(self, choices: list[Completion]) -> Iterable[Event]: ...
+
+
+class Reply(Response):
+    """Plain ASGI, because it must notice a disconnect while it has nothing to send."""
+
+    def __init__(
+        self, client: EngineClient, submissions: list[Submission], wire: WireFormat, stream: bool
+    ) -> None:
+        super().__init__()
+        self.client = client
+        self.submissions = submissions
+        self.wire = wire
+        self.stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replying = asyncio.create_task(self._reply(scope, receive, send))
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        try:
+            await asyncio.wait([replying, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnect.cancel()
+            replying.cancel()
+        if replying.done():
+            replying.result()
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self.client.generate(self.submissions) as generation:
+            if self.stream:
+                await self._send_stream(generation, send)
+            else:
+                await generation.finished()
+                body = msgspec.json.encode(self.wire.whole(generation.completions))
+                await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _send_stream(self, generation: Generation, send: Send) -> None:
+        async def send_events(events: Iterable[Event], more: bool = True) -> None:
+            if body := b"".join(map(_frame, events)):
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        choices = generation.completions
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await send_events(self.wire.opening(choices))
+        try:
+            async for updates in generation.updates():
+                await send_events(event for update in updates for event in self.wire.update(choices, *update))
+            last = list(self.wire.closing(choices))
+        except EngineError as error:
+            last = [describe(error)[1]]
+        await send_events([*last, "[DONE]"], more=False)
+
+
+def _frame(event: Event) -> bytes:
+    """One server-sent event. A line break in plain text must not end it."""
+    if isinstance(event, str):
+        return "".join(f"data: {line}\n" for line in re.split(r"\r\n|\r|\n", event)).encode() + b"\n"
+    return b"data: " + msgspec.json.encode(event) + b"\n\n"

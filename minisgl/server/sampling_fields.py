@@ -1,0 +1,82 @@
+"""The request fields that all protocols share, and the submissions that they make."""
+
+from types import MappingProxyType
+from typing import Any
+
+from msgspec import Struct
+
+from minisgl.core import RequestError, SamplingParams
+from minisgl.core.messages import Prompt
+
+MAX_SEQUENCES = 4096  # prompts x n, in one request
+
+UNSUPPORTED_SAMPLING = MappingProxyType(
+    {
+        "logprobs": (False,),
+        "top_logprobs": (0,),
+        "prompt_logprobs": (),
+        "return_logprob": (False,),
+        "response_format": ({"type": "text"}, {}),
+        "structured_outputs": ({},),
+        "structural_tag": (),
+        "json_schema": (),
+        "regex": (),
+        "ebnf": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "use_beam_search": (False,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "truncate_prompt_tokens": (),
+    }
+)
+
+
+class SamplingFields(Struct, kw_only=True):
+    """Each has the name and the meaning that it has in `SamplingParams`."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def to_params(self, defaults: dict[str, Any], **synonyms: str) -> SamplingParams:
+        """`synonyms` gives a protocol's own name for a parameter, which wins where both are sent."""
+        sent_as = {name: name for name in SamplingFields.__struct_fields__}
+        sent_as |= {name: field for name, field in synonyms.items() if getattr(self, field) is not None}
+        given = {
+            name: value for name, field in sent_as.items() if (value := getattr(self, field)) is not None
+        }
+        try:
+            return SamplingParams(**{"temperature": 1.0, **defaults, **given})
+        except RequestError as error:
+            field = sent_as[str(error.param)]
+            raise RequestError(str(error).replace(str(error.param), field, 1), field) from None
+
+
+def split_prompts(given: str | list[Any], field: str, n: int) -> list[Prompt]:
+    """A string, strings, token ids, or lists of token ids."""
+    if isinstance(given, str) or all(isinstance(item, int) for item in given):
+        return [given]
+    if any(isinstance(item, int) for item in given):
+        raise RequestError(f"{field} mixes token ids with whole prompts", field)
+    if len(given) * n > MAX_SEQUENCES:
+        raise RequestError(
+            f"{field} has {len(given)} prompts; prompts x n may be at most {MAX_SEQUENCES}", field
+        )
+    return given

@@ -1,0 +1,72 @@
+"""The HTTP server's life, from taking its port to its last reply."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from minisgl.config import Config
+from minisgl.core import EngineError, StartupError
+from minisgl.core.model_spec import Checkpoint
+from minisgl.models.checkpoint import open_checkpoint
+from minisgl.server.app import create_app
+from minisgl.server.supervisor import running_engine
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that they never reuse one that we just closed
+_LAST_REPLY_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the supervisor has them
+
+
+def serve(config: Config) -> None:
+    # The port comes first: if it is taken, that shows before a download or a load.
+    with _listen(config.host, config.port) as listener:
+        asyncio.run(_serve(config, open_checkpoint(config), listener))
+
+
+async def _serve(config: Config, checkpoint: Checkpoint, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    async with running_engine(config, checkpoint) as client:
+        settings = uvicorn.Config(
+            create_app(client),
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_REPLY_SECONDS,
+        )
+        server = _Server(settings)
+        serving = asyncio.create_task(server.serve([listener]))
+        serving.add_done_callback(lambda _: client.stop("the HTTP server has stopped"))
+        with contextlib.suppress(EngineError):
+            await client.ready()
+            logger.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        await client.stopped.wait()
+        server.should_exit = True
+        await serving
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first, since clients that are given "localhost" may try nothing else.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        # asyncio switches Nagle's delay off only on sockets that name their protocol.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StartupError(f"can't listen on --host {host} --port {port}: {reason}") from None
+    return listener

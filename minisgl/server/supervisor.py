@@ -1,0 +1,59 @@
+"""Starts the engine's processes, and makes sure that they end together."""
+
+import asyncio
+import shutil
+import signal
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+from minisgl.child import Child, Orders, stop_children
+from minisgl.config import Config
+from minisgl.core.model_spec import Checkpoint
+from minisgl.server.client import EngineClient
+from minisgl.transport import make_socket_folder
+
+
+@asynccontextmanager
+async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterator[EngineClient]:
+    """A signal or a child's death stops the client. The block should then end; a death is raised after it."""
+    loop = asyncio.get_running_loop()
+    children: list[Child] = []
+    failures: list[BaseException] = []
+
+    def fail(error: BaseException) -> None:
+        if not client.stopped.is_set():
+            failures.append(error)
+            client.stop(str(error))
+
+    def bury(child: Child) -> None:
+        loop.remove_reader(child.lifeline)
+        fail(child.cause_of_death())
+
+    async def receive() -> None:
+        try:
+            await client.receive_forever()
+        except Exception as error:
+            fail(error)
+
+    with ExitStack() as cleanup:
+        folder = make_socket_folder()
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.callback(stop_children, children)
+        client = EngineClient(config, checkpoint, folder)
+        cleanup.callback(client.close)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, client.stop, "the server is shutting down")
+        for role, module, count in (
+            ("worker", "minisgl.worker.process", 1),
+            ("detokenizer", "minisgl.text.process", 1),
+            ("tokenizer", "minisgl.text.process", config.num_tokenizer),
+            ("scheduler", "minisgl.engine.process", 1),
+        ):
+            for index in range(count):
+                children.append(child := Child(module, Orders(role, index, config, checkpoint, folder)))
+                loop.add_reader(child.lifeline, bury, child)
+                cleanup.callback(loop.remove_reader, child.lifeline)
+        cleanup.callback(asyncio.create_task(receive()).cancel)
+        yield client
+    if failures:
+        raise failures[0]

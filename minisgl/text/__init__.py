@@ -1,0 +1,1 @@
+"""Text in and text out: tokenizers, chat templates, detokenizing and stop strings."""

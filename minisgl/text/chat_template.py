@@ -1,0 +1,108 @@
+"""From a conversation to the text of a prompt."""
+
+import inspect
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from minisgl.core import RequestError, StartupError
+from minisgl.core.errors import one_line
+from minisgl.core.messages import Chat
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class ChatTemplate:
+    """transformers renders it, in Jinja's sandbox."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, override: str | None) -> None:
+        self.tokenizer = tokenizer
+        source = tokenizer.chat_template
+        self.source: str | None = source.get("default") if isinstance(source, dict) else source
+        if override:
+            self.source = _read_template(override)
+            self._check_syntax()
+        self.knows_developer = bool(re.search(r"""["']developer["']""", self.source or ""))
+        # These would steer transformers, not the template.
+        self.reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "self"}
+        self.reserved -= {"documents", "kwargs"}
+
+    def render(self, chat: Chat) -> str:
+        if not self.source:
+            raise RequestError(
+                "this model has no chat template; give one with --chat-template, or use /v1/completions",
+                "messages",
+            )
+        if not chat.messages:
+            raise RequestError("messages must not be empty", "messages")
+        if refused := sorted(self.reserved.intersection(chat.template_kwargs)):
+            raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
+        messages = [self._plain(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                **chat.template_kwargs,
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RequestError(
+                f"the chat template refused the messages: {one_line(error)}", "messages"
+            ) from None
+
+    def _plain(self, message: Any, field: str) -> dict[str, Any]:
+        """The message as templates expect it: a role that they know, and content that is a string."""
+        role = message.get("role") if isinstance(message, dict) else None
+        if role not in _ROLES:
+            raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
+        return {key: value for key, value in message.items() if value is not None} | {
+            "role": "system" if role == "developer" and not self.knows_developer else role,
+            "content": _text_of(message.get("content"), f"{field}.content"),
+        }
+
+    def _check_syntax(self) -> None:
+        try:
+            self.tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=self.source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template is not valid Jinja: line {error.lineno}: {error}") from None
+        except Exception:  # it compiled, and may well refuse this made-up conversation
+            return
+
+
+def _text_of(content: Any, field: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise RequestError(f"{field} must be a string, a list of text parts or null", field)
+    return "\n".join(_text_of_part(part, field) for part in content)
+
+
+def _text_of_part(part: Any, field: str) -> str:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise RequestError(
+                f"{field} has a part of type {kind!r:.40}, but this model takes only text", field
+            )
+    raise RequestError(f'{field} has a part that is not {{"type": "text", "text": "..."}}', field)
+
+
+def _read_template(given: str) -> str:
+    path = os.path.expanduser(given)
+    if os.path.isfile(path):
+        try:
+            return Path(path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"--chat-template: can't read {path}: {one_line(error)}") from None
+    if "{{" not in given and "{%" not in given:
+        raise StartupError(f"--chat-template takes a Jinja file or a Jinja string; {given!r} is neither")
+    return given

@@ -1,0 +1,64 @@
+"""From the scheduler's tokens to text that is safe to stream."""
+
+import codecs
+
+from transformers import PreTrainedTokenizerBase
+
+from minisgl.core import SamplingParams
+from minisgl.core.messages import Abort, Admitted, SchedulerEvent, TextEvent, TextOutput, TokenOutput
+from minisgl.text.stop_strings import StopStrings
+from minisgl.text.token_bytes import TokenBytes
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.token_bytes = TokenBytes(tokenizer)
+        self.streams: dict[int, _TextStream] = {}
+
+    def convert(self, events: list[SchedulerEvent]) -> tuple[list[TextEvent], list[Abort]]:
+        """The events as text, and aborts for the requests that a stop string has ended."""
+        converted: list[TextEvent] = []
+        aborts: list[Abort] = []
+        for event in events:
+            if not isinstance(event, TokenOutput):
+                if isinstance(event, Admitted):
+                    self.streams[event.id] = _TextStream(event.params, self.token_bytes)
+                converted.append(event)
+            elif stream := self.streams.get(event.id):  # else it ran on past a stop string
+                converted.append(output := stream.convert(event))
+                if output.finish_reason:
+                    del self.streams[event.id]
+                    if not event.finish_reason:
+                        aborts.append(Abort(event.id))
+        return converted, aborts
+
+
+class _TextStream:
+    def __init__(self, params: SamplingParams, token_bytes: TokenBytes) -> None:
+        self.params = params
+        self.token_bytes = token_bytes
+        self.hidden_ids = token_bytes.special_ids if params.skip_special_tokens else set()
+        # It holds back an incomplete character and nothing else.
+        self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.stops = StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
+        self.num_tokens = 0
+
+    def convert(self, event: TokenOutput) -> TextOutput:
+        output = TextOutput(event.id, "", event.token_ids, event.finish_reason, event.num_cached_tokens)
+        spoken = event.token_ids
+        if event.finish_reason == "stop":
+            output.matched_stop = spoken[-1]
+            spoken = spoken if self.params.include_stop_str_in_output else spoken[:-1]
+        for count, token in enumerate(spoken, 1):
+            self.num_tokens += 1
+            text = "" if token in self.hidden_ids else self.utf8.decode(self.token_bytes[token])
+            stop = None
+            if self.stops and self.num_tokens > self.params.min_tokens:
+                text, stop = self.stops.feed(text)
+            output.text += text
+            if stop is not None:
+                output.token_ids, output.finish_reason, output.matched_stop = spoken[:count], "stop", stop
+                return output
+        if event.finish_reason:
+            output.text += (self.stops.held if self.stops else "") + self.utf8.decode(b"", final=True)
+        return output

@@ -1,0 +1,79 @@
+"""From what a client sent to the requests that the scheduler takes."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+
+from transformers import PreTrainedTokenizerBase
+
+from minisgl.config import Config
+from minisgl.core import RequestError
+from minisgl.core.errors import one_line
+from minisgl.core.messages import Chat, Request, Submission
+from minisgl.core.model_spec import Checkpoint
+from minisgl.text.chat_template import ChatTemplate
+
+# Text this far beyond the context is refused unread. Shorter text is cheap to count exactly.
+_MAX_CHARACTERS_PER_TOKEN = 32
+_ALWAYS_TOKENIZED_CHARACTERS = 200_000
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Config, checkpoint: Checkpoint) -> None:
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, config.chat_template)
+        self.context = config.max_seq_len_override or checkpoint.spec.max_positions
+        self.vocab_size = checkpoint.spec.vocab_size
+        eos = tokenizer.eos_token_id
+        self.eos_ids = checkpoint.eos_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
+
+    def encode(self, submission: Submission) -> list[Request]:
+        """A request for each choice. Raises RequestError."""
+        params, field = submission.params, submission.prompt_field
+        prompt = self._token_ids(submission)
+        if not prompt:
+            raise RequestError(f"{field} is empty: it must give at least one token", field)
+        self._check_ids(prompt, field)
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self._check_ids(params.logit_bias, "logit_bias")
+        stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.eos_ids)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        return [
+            Request(
+                request_id, prompt, params, _noise_key(seed, choice), stop_ids, field, submission.cache_salt
+            )
+            for choice, request_id in enumerate(submission.ids)
+        ]
+
+    def _token_ids(self, submission: Submission) -> list[int]:
+        prompt, field = submission.prompt, submission.prompt_field
+        if isinstance(prompt, list):
+            return prompt
+        text = self.template.render(prompt) if isinstance(prompt, Chat) else prompt
+        if len(text) > max(_ALWAYS_TOKENIZED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context):
+            raise RequestError(
+                f"{field} has {len(text)} characters, far beyond the context of {self.context} tokens",
+                field,
+            )
+        add_special = submission.add_special_tokens
+        add_special = isinstance(prompt, str) if add_special is None else add_special
+        try:
+            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
+        except Exception as error:  # tokenizers raises a bare Exception, as for a word without a token
+            raise RequestError(f"{field} can't be tokenized: {one_line(error)}", field) from None
+        # People paste prompts that already start with BOS, and a second one harms the model.
+        doubled = add_special and ids[:2] == [self.tokenizer.bos_token_id] * 2
+        if doubled and self.tokenizer.num_special_tokens_to_add():
+            return ids[1:]
+        return ids
+
+    def _check_ids(self, token_ids: Collection[int], field: str) -> None:
+        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= extreme < self.vocab_size:
+                raise RequestError(
+                    f"{field} has the token id {extreme}, but ids run from 0 to {self.vocab_size - 1}", field
+                )
+
+
+def _noise_key(seed: int, choice: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())

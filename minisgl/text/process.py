@@ -1,0 +1,53 @@
+"""The tokenizer and detokenizer processes."""
+
+import gc
+import threading
+
+from minisgl.child import Orders, run_as_child
+from minisgl.core import RequestError
+from minisgl.core.messages import Ready, Rejected, SchedulerEvent, Submission
+from minisgl.text.detokenizer import Detokenizer
+from minisgl.text.encoder import Encoder
+from minisgl.text.tokenizer import load_tokenizer
+from minisgl.transport import Inbox, Outbox
+
+
+def main(orders: Orders) -> None:
+    tokenizer = load_tokenizer(orders.checkpoint.folder)
+    encoder, detokenizer = Encoder(tokenizer, orders.config, orders.checkpoint), Detokenizer(tokenizer)
+    gc.freeze()  # a collection that walked all of transformers would stall every stream
+    if orders.role == "tokenizer":
+        _encode_forever(encoder, orders)
+    if not orders.config.num_tokenizer:
+        # On a thread of its own, so that a long prompt doesn't hold up the streams.
+        threading.Thread(target=_encode_forever, args=(encoder, orders), daemon=True).start()
+    _detokenize_forever(detokenizer, orders.socket_folder)
+
+
+def _encode_forever(encoder: Encoder, orders: Orders) -> None:
+    folder = orders.socket_folder
+    inbox = Inbox(folder, f"tokenizer-{orders.index}", Submission)
+    scheduler, frontend = Outbox(folder, "scheduler"), Outbox(folder, "frontend")
+    frontend.send(Ready())
+    while True:
+        submission: Submission = inbox.receive()
+        try:
+            scheduler.send(encoder.encode(submission))
+        except RequestError as error:
+            frontend.send([Rejected(id, str(error), error.param) for id in submission.ids])
+
+
+def _detokenize_forever(detokenizer: Detokenizer, folder: str) -> None:
+    inbox = Inbox(folder, "detokenizer", list[SchedulerEvent])
+    scheduler, frontend = Outbox(folder, "scheduler"), Outbox(folder, "frontend")
+    frontend.send(Ready())
+    while True:
+        events, aborts = detokenizer.convert(inbox.receive())
+        if aborts:
+            scheduler.send(aborts)
+        if events:
+            frontend.send(events)
+
+
+if __name__ == "__main__":
+    run_as_child(main)

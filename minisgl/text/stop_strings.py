@@ -1,0 +1,28 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+
+class StopStrings:
+    """Holds back the text that could still turn out to be the start of one."""
+
+    def __init__(self, stops: list[str], keep_stop: bool = False) -> None:
+        self.stops = stops
+        self.keep_stop = keep_stop
+        self.held = ""
+
+    def feed(self, piece: str) -> tuple[str, str | None]:
+        """The text that is now safe to send, and the stop string that ends it, if there is one."""
+        text = self.held + piece
+        if found := [(text.index(stop), len(stop), stop) for stop in self.stops if stop in text]:
+            start, length, stop = min(found)
+            self.held = ""
+            return text[: start + length if self.keep_stop else start], stop
+        safe = min(_start_of_partial(text, stop) for stop in self.stops)
+        self.held = text[safe:]
+        return text[:safe], None
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
