@@ -1,0 +1,111 @@
+"""Write a folder with a published model's dimensions and no weights, to serve with --dummy-weight."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+
+EOS = "<eos>"
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    mlp_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """The defaults are what the Qwen3 models have in common."""
+
+    hidden_size: int
+    layers: int
+    heads: int
+    mlp_size: int
+    kv_heads: int = 8
+    head_dim: int = 128
+    vocab_size: int = 151_936
+    tied: bool = False
+    experts: Experts | None = None
+
+
+SHAPES: Mapping[str, Shape] = MappingProxyType(
+    {
+        "qwen3-0.6b": Shape(hidden_size=1024, layers=28, heads=16, mlp_size=3072, tied=True),
+        "qwen3-8b": Shape(hidden_size=4096, layers=36, heads=32, mlp_size=12288),
+        "qwen3-14b": Shape(hidden_size=5120, layers=40, heads=40, mlp_size=17408),
+        "qwen3-30b-a3b": Shape(
+            hidden_size=2048, layers=48, heads=32, kv_heads=4, mlp_size=6144, experts=Experts(128, 8, 768)
+        ),
+    }
+)
+
+
+def word(token_id: int) -> str:
+    """Every word is one token, so a client knows a prompt's length without a tokenizer."""
+    return f"t{token_id}" if token_id else EOS
+
+
+def write_model(shape: Shape, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    words = WordLevel({word(token_id): token_id for token_id in range(shape.vocab_size)}, unk_token=word(1))
+    tokenizer = Tokenizer(words)
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": EOS,
+        "chat_template": "{% for message in messages %}{{ message['content'] }} {% endfor %}",
+    }
+    for name, content in (("config.json", _hf_config(shape)), ("tokenizer_config.json", tokenizer_config)):
+        (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def _hf_config(shape: Shape) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "architectures": ["Qwen3MoeForCausalLM" if shape.experts else "Qwen3ForCausalLM"],
+        "model_type": "qwen3_moe" if shape.experts else "qwen3",
+        "torch_dtype": "bfloat16",
+        "vocab_size": shape.vocab_size,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "tie_word_embeddings": shape.tied,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.mlp_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "max_position_embeddings": 40_960,
+        "rope_theta": 1_000_000,
+    }
+    if shape.experts:
+        config["num_experts"] = shape.experts.count
+        config["num_experts_per_tok"] = shape.experts.per_token
+        config["moe_intermediate_size"] = shape.experts.mlp_size
+        config["norm_topk_prob"] = True
+    return config
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    if arguments.folder.is_dir() and any(arguments.folder.glob("*.safetensors")):
+        parser.error(f"{arguments.folder} holds a real model, whose config and tokenizer would be lost")
+    write_model(SHAPES[arguments.shape], arguments.folder)
+
+
+if __name__ == "__main__":
+    main()
