@@ -1,0 +1,133 @@
+"""The Python API."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from minisgl import LLM, RequestError, SamplingParams, StartupError
+from minisgl.core import EngineError
+from tests.checkpoints import BOS, write_checkpoint
+
+SHORT = SamplingParams(max_tokens=6, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    with LLM(tiny_llama, "float32", num_pages=256, max_running_requests=8) as llm:
+        yield llm
+
+
+def assert_still_serves(llm):
+    """Only an engine that holds no page can run a request that needs them all."""
+    (output,) = llm.generate([[1] * 250], SamplingParams(max_tokens=None, ignore_eos=True))
+    assert (len(output["token_ids"]), output["finish_reason"]) == (6, "length")
+
+
+def test_prompts_as_people_pass_them(llm):
+    (expected,) = llm.generate(["Hi"], SHORT)
+    assert (len(expected["token_ids"]), expected["prompt_tokens"]) == (6, 2)
+    for prompts in (
+        "Hi",
+        [72, 105],
+        [[72, 105]],
+        [(72, 105)],
+        np.array([[72, 105]]),
+        torch.tensor([[72, 105]]),
+    ):
+        assert llm.generate(prompts, SHORT) == [expected]
+    assert llm.generate([], SHORT) == []
+
+
+def test_chat_renders_the_template(llm):
+    conversation = [{"role": "user", "content": "Hi"}]
+    expected = llm.generate([[BOS, *b"[user]Hi\n[assistant]"]], SHORT)[0]["token_ids"]
+    assert [output["token_ids"] for output in llm.chat([conversation] * 2, SHORT)] == [expected] * 2
+    assert llm.chat(conversation, SHORT)[0]["token_ids"] == expected
+
+
+def test_a_stop_string_ends_the_request_and_frees_its_pages(llm):
+    (output,) = llm.generate("Hi", SamplingParams(logit_bias={65: 100}, stop="AAA"))
+    assert (output["text"], output["token_ids"], output["finish_reason"]) == ("", [65] * 3, "stop")
+    assert_still_serves(llm)
+
+
+@pytest.mark.parametrize("bad", ["", [], [-3], [301], [1.5], None, "\ud800", [1] * 256])
+def test_a_bad_prompt_is_refused_and_leaves_nothing_behind(llm, bad):
+    with pytest.raises(RequestError, match="prompt"):
+        llm.generate(["fine", bad], SHORT)
+    assert_still_serves(llm)
+
+
+def test_params_are_checked_when_they_are_used(llm):
+    params = SamplingParams()
+    params.top_p = 7
+    with pytest.raises(RequestError, match="top_p"):
+        llm.generate("Hi", params)
+    with pytest.raises(RequestError, match="1 sampling_params for 2 prompts"):
+        llm.generate(["a", "b"], [SHORT])
+
+
+def test_it_works_again_after_ctrl_c(llm, monkeypatch):
+    expected = llm.generate("Hi", SHORT)
+
+    def interrupt(result):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(llm._engine.scheduler, "commit", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(["one", "two"], SHORT)
+    assert llm.generate("Hi", SHORT) == expected
+    assert_still_serves(llm)
+
+
+def test_mini_sglang_keywords_and_dummy_weights(tmp_path):
+    (write_checkpoint(tmp_path) / "model.safetensors").unlink()
+    keywords = {
+        "use_dummy_weight": True,
+        "max_extend_tokens": 9,
+        "max_running_req": 3,
+        "num_page_override": 40,
+    }
+    with LLM(str(tmp_path), dtype=torch.bfloat16, **keywords) as llm:
+        capacity = llm._engine.scheduler.capacity
+        assert (capacity.num_slots, capacity.max_prefill_tokens) == (3, 9)
+        assert (capacity.num_pages, capacity.page_size, capacity.max_seq_len) == (5, 8, 40)
+        assert all(weight.count_nonzero() for weight in llm._engine.executor.model.parameters())
+        assert len(llm.generate("Hi", SHORT)[0]["token_ids"]) == 6
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("Hi")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"page_sise": 4}, "did you mean 'page_size'"),
+        ({"page_size": 0}, "--page-size takes an integer of 1 or more"),
+        ({"dtype": torch.int8}, "--dtype takes one of"),
+        ({"num_pages": 10**9}, "not enough memory"),
+        ({"device": "cpu", "attn": "triton"}, "needs a CUDA GPU"),
+    ],
+)
+def test_bad_keywords(tiny_llama, keywords, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(tiny_llama, **keywords)
+
+
+def test_a_context_above_the_models_or_the_pools_warns(tiny_llama, caplog):
+    with LLM(tiny_llama, max_seq_len_override=4096, num_pages=1024, max_running_requests=1) as llm:
+        assert llm.generate([[1] * 1000], SHORT)[0]["finish_reason"] == "length"
+    assert "above the model's own 512" in caplog.text
+    assert "capped from 4096 to the KV cache's 1024" in caplog.text
+
+
+def test_the_cpu_path_runs_without_triton(tiny_llama):
+    script = (
+        "import sys; sys.modules['triton'] = None; from minisgl import LLM, SamplingParams;"
+        "params = SamplingParams(1.0, top_p=0.9, max_tokens=3, ignore_eos=True, repetition_penalty=1.1);"
+        "print(len(LLM(sys.argv[1], device='cpu').generate('Hi', params)[0]['token_ids']))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tiny_llama], capture_output=True, text=True)
+    assert done.stdout == "3\n", done.stderr

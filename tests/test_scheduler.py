@@ -1,0 +1,156 @@
+"""The scheduler's policies and its known traps, one example each."""
+
+from collections import defaultdict, deque
+
+import pytest
+
+from minisgl.core import SamplingParams
+from minisgl.core.messages import Rejected, Request
+from minisgl.core.plan import Capacity
+from minisgl.scheduler.scheduler import Scheduler
+from tests.fake_device import FakeDevice, oracle
+
+
+class Bench:
+    """A scheduler and a fake device, two steps deep."""
+
+    def __init__(self, pages=64, page_size=4, slots=8, chunk=64, mixed_chunk=64):
+        self.capacity = Capacity(pages, page_size, slots, pages * page_size, chunk, mixed_chunk)
+        self.scheduler, self.device = Scheduler(self.capacity), FakeDevice(self.capacity)
+        self.results, self.plans, self.requests = deque(), [], []
+        self.tokens, self.last = defaultdict(list), {}
+
+    def add(self, prompt, max_tokens=4, stop_ids=(), salt=""):
+        params = SamplingParams(max_tokens=max_tokens)
+        self.requests.append(
+            Request(len(self.requests), prompt, params, 0, frozenset(stop_ids), cache_salt=salt)
+        )
+        return self.scheduler.add(self.requests[-1])
+
+    def step(self):
+        while len(self.results) < 2 and (plan := self.scheduler.plan()):
+            self.plans.append(plan)
+            self.results.append(self.device.run(plan))
+        for output in self.scheduler.commit(self.results.popleft()):
+            self.tokens[output.id] += output.token_ids
+            self.last[output.id] = output
+
+    def finish(self, without=()):
+        """Runs until idle, and checks that every request got its own output and that nothing is held."""
+        while not self.scheduler.is_idle:
+            self.step()
+        for request in self.requests:
+            if request.id not in without:
+                result = self.tokens[request.id], self.last[request.id].finish_reason
+                assert result == oracle(request, self.capacity.max_seq_len)
+        pool = self.scheduler.pool
+        assert sorted([*pool.free, *pool.tree.idle]) == list(range(self.capacity.num_pages))
+
+    def cached(self, prompt, **options):
+        self.add(prompt, max_tokens=1, **options)
+        self.finish()
+        return self.last[len(self.requests) - 1].num_cached_tokens
+
+
+def test_identical_prompts_in_one_batch_then_a_third_that_reuses_their_pages():
+    bench = Bench(pages=10)
+    bench.add([1, 2, 3, 1] * 2, max_tokens=3)
+    bench.add([1, 2, 3, 1] * 2, max_tokens=16)
+    for _ in range(4):
+        bench.step()
+    bench.add([2] * 13, max_tokens=8)
+    bench.finish()
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    bench = Bench(chunk=10)
+    for token in range(4):
+        bench.add([1] * 32 + [token, token])
+    bench.finish()
+    assert sum(len(plan.prompt_tokens) for plan in bench.plans) == 32 + 4 * 2
+
+
+@pytest.mark.parametrize(("length", "cached"), [(7, 4), (8, 4), (9, 8)])
+def test_a_repeated_prompt_still_computes_its_last_token(length, cached):
+    bench = Bench()
+    assert [bench.cached([3] * length), bench.cached([3] * length)] == [0, cached]
+
+
+def test_a_salt_keeps_prefixes_apart():
+    bench = Bench()
+    assert [bench.cached([3] * 9, salt=salt) for salt in "aab"] == [0, 8, 0]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    bench = Bench(pages=6)
+    for token in (1, 2, 1):
+        bench.cached([token] * 9)
+    bench.cached([3] * 9)
+    assert [bench.cached([1] * 9), bench.cached([2] * 9)] == [8, 4]
+
+
+def test_abort_during_prefill():
+    bench = Bench(chunk=4)
+    bench.add([1] * 30)
+    bench.step()
+    assert bench.scheduler.abort(0).finish_reason == "abort"
+    bench.add([1] * 31)
+    bench.finish(without=[0])
+    assert not bench.tokens[0]
+
+
+@pytest.mark.parametrize("abort_first", [True, False])
+def test_abort_on_the_step_that_yields_eos(abort_first):
+    bench = Bench()
+    bench.add([1] * 6, stop_ids=range(4))
+    bench.results.append(bench.device.run(bench.scheduler.plan()))
+    if not abort_first:
+        bench.step()
+    assert (bench.scheduler.abort(0) is not None) == abort_first
+    bench.finish(without=[0])
+    assert len(bench.tokens[0]) == (0 if abort_first else 1)
+
+
+def test_six_short_requests_share_four_large_pages():
+    bench = Bench(pages=4, page_size=16)
+    for token in range(6):
+        bench.add([token % 4] * (token + 3), max_tokens=20)
+    bench.finish()
+
+
+def test_a_prompt_larger_than_the_pool_is_refused_and_blocks_nobody():
+    bench = Bench(pages=4)
+    refusal = bench.add([1] * 20)
+    assert isinstance(refusal, Rejected) and "20 tokens" in refusal.message and "16" in refusal.message
+    bench.add([1] * 15)
+    bench.finish(without=[0])
+
+
+def test_a_lone_request_that_outgrows_the_pool_ends_with_length():
+    bench = Bench(pages=4)
+    bench.add([1] * 3, max_tokens=None)
+    bench.finish()
+    assert (len(bench.tokens[0]), bench.last[0].finish_reason) == (13, "length")
+    assert bench.scheduler.totals.preemptions == 0
+
+
+def test_max_tokens_is_not_reserved_and_the_youngest_is_preempted():
+    bench = Bench(pages=8)
+    bench.add([1] * 3, max_tokens=28)
+    bench.add([2] * 3, max_tokens=28)
+    for step in range(28):
+        bench.step()
+        assert len(bench.tokens[0]) == step + 1
+    assert 0 < len(bench.tokens[1]) < 28
+    bench.finish()
+
+
+def test_a_stream_advances_every_step_while_long_prompts_keep_arriving():
+    bench = Bench(pages=400, chunk=64, mixed_chunk=16)
+    bench.add([0, 1], max_tokens=40)
+    for step in range(40):
+        bench.step()
+        assert len(bench.tokens[0]) == step + 1
+        bench.add([step % 4, step // 4 % 4, step // 16] + [1] * 97, max_tokens=1)
+    assert max(len(plan.prompt_tokens) for plan in bench.plans if plan.num_decodes) == 16
+    bench.finish()
