@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -18,6 +19,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    # Until the supervisor takes over, Ctrl-C just ends us. As an exception, it would wait for downloads.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         config = parse_flags(sys.argv[1:])
         start_logging()

@@ -41,7 +41,8 @@ class Server:
     def __init__(self, model_path, *flags, env=None, wait=True, **popen):
         self.command = [sys.executable, "-m", "minisgl", "--model-path", model_path, "--port", 0, *flags]
         paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {})
+        # A tiny model gains nothing from more threads, and on a busy machine they wait for each other.
+        self.env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"} | (env or {})
         self.wait = wait
         self.popen = popen
 

@@ -1,8 +1,11 @@
 """From --model-path to a checked `Checkpoint`, before anything slow starts."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
@@ -14,14 +17,26 @@ from minisgl.models.folder import TOKENIZER_FILES, has_tokenizer, read_json, wei
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class _Ending(msgspec.Struct):
+    eos_token_id: int | list[int | None] | None = None
+
+
+class _SamplingDefaults(msgspec.Struct):
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 def open_checkpoint(config: Config) -> Checkpoint:
-    folder = Path(config.model_path).expanduser()
-    if folder.is_file():
+    # Unlike pathlib, os.path doesn't raise for an unknown ~user or a folder that we may not enter.
+    folder = Path(os.path.expanduser(config.model_path))
+    if os.path.isfile(folder):
         raise StartupError(f"--model-path {config.model_path!r} is a file; give the folder with config.json")
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         folder = _from_hub(config)
 
     hf_config = read_json(folder / "config.json")
@@ -38,7 +53,8 @@ def open_checkpoint(config: Config) -> Checkpoint:
         folder=str(folder.absolute()),
         spec=spec,
         weight_files=tuple(needed),
-        eos_ids=_eos_ids(hf_config, spec.vocab_size) | _eos_ids(generation, spec.vocab_size),
+        eos_ids=_eos_ids(hf_config, "config.json", spec.vocab_size)
+        | _eos_ids(generation, generation_file.name, spec.vocab_size),
         sampling_defaults=_sampling_defaults(generation),
     )
 
@@ -64,16 +80,20 @@ def _needed_weights(folder: Path, config: Config) -> list[str]:
     return [] if config.dummy_weight else weight_files(folder)
 
 
-def _eos_ids(settings: dict[str, Any], vocab_size: int) -> frozenset[int]:
-    given = settings.get("eos_token_id")
+def _eos_ids(settings: dict[str, Any], file_name: str, vocab_size: int) -> frozenset[int]:
+    try:
+        given = msgspec.convert(settings, _Ending, strict=False).eos_token_id
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{file_name}: {error}") from None
     tokens = given if isinstance(given, list) else [given]
-    return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size)
+    return frozenset(token for token in tokens if token is not None and 0 <= token < vocab_size)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     try:
+        given = msgspec.structs.asdict(msgspec.convert(generation, _SamplingDefaults, strict=False))
+        defaults = {key: value for key, value in given.items() if value is not None}
         SamplingParams(**defaults)
-    except RequestError as error:
+    except (msgspec.ValidationError, RequestError) as error:
         raise StartupError(f"generation_config.json: {error}") from None
     return defaults

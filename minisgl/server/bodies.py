@@ -29,7 +29,7 @@ async def read_json(request: Request) -> Any:
             if len(raw) > MAX_BODY_BYTES:
                 raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
         # Python's parser lets NaN through, so that the check of its field can name it.
-        return json.loads(raw.decode("utf-8-sig"))
+        return json.loads(raw)
     except UnicodeDecodeError as error:
         raise RequestError(f"the body is not valid UTF-8, at byte {error.start}", "body") from None
     except (ValueError, RecursionError, ClientDisconnect) as error:
@@ -42,6 +42,7 @@ def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: st
         raise RequestError(f"{name} must be a JSON object", name)
     for field, harmless in unsupported.items():
         value = fields.get(field)
+        value = without_nulls(value) if isinstance(value, dict) else value
         # By type too, since `logprobs: 0` asks for something and `logprobs: false` doesn't.
         if value is not None and not any(type(value) is type(other) and value == other for other in harmless):
             raise RequestError(f"{field} is not supported by this server", field)
@@ -54,6 +55,10 @@ def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: st
         found = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         field = found[1] if found else name
         raise RequestError(f"{field} is invalid: {error}", field) from None
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {field: value for field, value in fields.items() if value is not None}
 
 
 def _check_sendable(field: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """Every failure in OpenAI's shape."""
 
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -26,3 +27,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 async def error_response(_: Request, error: Exception) -> Response:
     status, body = describe(error)
     return Response(msgspec.json.encode(body), status, getattr(error, "headers", None), "application/json")
+
+
+async def wrong_route_response(request: Request, error: Exception) -> Response:
+    """The router says only "Not Found", and the usual cause, a base URL without /v1, is hard to see."""
+    if isinstance(error, HTTPException) and error.detail == HTTPStatus(error.status_code).phrase:
+        error.detail = (
+            f"no route for {request.method} {request.url.path}; "
+            "OpenAI's routes are under /v1, as in POST /v1/chat/completions"
+        )
+    return await error_response(request, error)

@@ -10,14 +10,24 @@ from fastapi import APIRouter, Request, Response
 from minisgl.core import RequestError
 from minisgl.core.completion import Completion
 from minisgl.core.messages import Submission, TextOutput
-from minisgl.server.bodies import parse, read_json
+from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.reply import Event, Reply
 from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields, split_prompts
 
 _MAX_NEW_TOKENS = 128  # SGLang's default
 _UNSUPPORTED = MappingProxyType(
-    {"image_data": ([],), "audio_data": ([],), "input_embeds": (), "lora_path": (), **UNSUPPORTED_SAMPLING}
+    {
+        "image_data": ([],),
+        "audio_data": ([],),
+        "video_data": ([],),
+        "input_embeds": (),
+        "lora_path": (),
+        "stop_regex": ([],),
+        "custom_logit_processor": (),
+        "return_hidden_states": (False,),
+        **UNSUPPORTED_SAMPLING,
+    }
 )
 _SYNONYMS = MappingProxyType(
     {
@@ -61,8 +71,7 @@ def routes(client: EngineClient) -> APIRouter:
 
         if not isinstance(body.sampling_params, dict | None):
             raise RequestError("sampling_params must be one JSON object", "sampling_params")
-        nested = {name: value for name, value in (body.sampling_params or {}).items() if value is not None}
-        sampling = parse(fields | nested, GenerateSampling, _UNSUPPORTED)
+        sampling = parse(fields | without_nulls(body.sampling_params or {}), GenerateSampling, _UNSUPPORTED)
         least = sampling.min_new_tokens or sampling.min_tokens or 0
         defaults = client.sampling_defaults | {"max_tokens": max(_MAX_NEW_TOKENS, least)}
         params = sampling.to_params(defaults, **_SYNONYMS)

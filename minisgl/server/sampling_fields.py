@@ -12,8 +12,8 @@ MAX_SEQUENCES = 4096  # prompts x n, in one request
 
 UNSUPPORTED_SAMPLING = MappingProxyType(
     {
-        "logprobs": (False,),
         "top_logprobs": (0,),
+        "logprobs": (False,),
         "prompt_logprobs": (),
         "return_logprob": (False,),
         "response_format": ({"type": "text"}, {}),

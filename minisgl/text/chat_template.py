@@ -39,7 +39,8 @@ class ChatTemplate:
             )
         if not chat.messages:
             raise RequestError("messages must not be empty", "messages")
-        if refused := sorted(self.reserved.intersection(chat.template_kwargs)):
+        kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
+        if refused := sorted(self.reserved.intersection(kwargs)):
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
         messages = [self._plain(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
         try:
@@ -49,7 +50,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                **chat.template_kwargs,
+                **kwargs,
             )
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(

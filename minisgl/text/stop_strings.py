@@ -12,10 +12,10 @@ class StopStrings:
     def feed(self, piece: str) -> tuple[str, str | None]:
         """The text that is now safe to send, and the stop string that ends it, if there is one."""
         text = self.held + piece
-        if found := [(text.index(stop), len(stop), stop) for stop in self.stops if stop in text]:
-            start, length, stop = min(found)
+        if found := [(at + len(stop), at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]:
+            end, start, stop = min(found)  # the first to be complete, however the text was cut into pieces
             self.held = ""
-            return text[: start + length if self.keep_stop else start], stop
+            return text[: end if self.keep_stop else start], stop
         safe = min(_start_of_partial(text, stop) for stop in self.stops)
         self.held = text[safe:]
         return text[:safe], None

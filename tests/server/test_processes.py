@@ -1,0 +1,116 @@
+"""The server's processes start together and end together."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.server.calls import COMPLETIONS, ENDLESS, data_of, frozen, refusal
+from tests.servers import PATIENCE, ROOT, Server, is_running, wait_until
+
+FLAGS = ("--num-pages", 512, "--graph", 0, "--max-running-requests", 1)
+
+
+def children_while_loading(server):
+    wait_until(lambda: server.children("scheduler"), "the last child to start")
+    assert "Ready" not in server.log
+    return server.children()
+
+
+def socket_folder(server):
+    [scheduler] = server.children("scheduler")
+    paths = {os.path.dirname(socket.laddr) for socket in scheduler.net_connections("unix") if socket.laddr}
+    [folder] = paths
+    return folder
+
+
+def errors_of_open_requests(server, blow):
+    """Calls `blow` while a whole and a streamed request are open. Returns the error that each then gets."""
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.http.post, COMPLETIONS, json=ENDLESS)
+        wait_until(lambda: psutil.Process(server.process.pid).net_connections()[1:], "the first request")
+        with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as streamed:
+            blow()
+            last_event = data_of(streamed.read().decode())[-1]
+        return refusal(whole.result(), 503)["message"], last_event
+
+
+def assert_all_gone(server, children, status):
+    assert server.process.wait(PATIENCE) == status
+    assert not any(map(is_running, children))
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_stops_everything_while_loading(tiny_llama, number):
+    with Server(tiny_llama, *FLAGS, wait=False) as server:
+        children = children_while_loading(server)
+        os.killpg(server.process.pid, number)
+        assert_all_gone(server, children, 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_stops_everything_while_serving(tiny_llama, number):
+    with Server(tiny_llama, *FLAGS) as server:
+        children, folder = server.children(), socket_folder(server)
+        for error in errors_of_open_requests(server, lambda: os.killpg(server.process.pid, number)):
+            assert "shutting down" in error
+        assert_all_gone(server, children, 0)
+        assert not os.path.exists(folder)
+
+
+@pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer", "tokenizer"])
+def test_a_childs_death_fails_the_open_requests_and_the_server(tiny_llama, role):
+    with Server(tiny_llama, *FLAGS, "--num-tokenizer", int(role == "tokenizer")) as server:
+        children, [victim] = server.children(), server.children(role)
+        for error in errors_of_open_requests(server, victim.kill):
+            assert f"the {role} process died" in error
+        assert_all_gone(server, children, 1)
+        assert server.log.splitlines()[-1].startswith(f"minisgl: error: the {role} process died: signal 9")
+
+
+@pytest.mark.parametrize("serving", [False, True], ids=["loading", "serving"])
+def test_no_child_outlives_a_killed_server(tiny_llama, serving):
+    with Server(tiny_llama, *FLAGS, wait=serving) as server:
+        children = server.children() if serving else children_while_loading(server)
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, children)), "the children to end")
+        assert len(children) == 3
+        assert "Traceback" not in server.log
+
+
+def test_while_loading_health_fails_and_requests_wait(tiny_llama):
+    with Server(tiny_llama, *FLAGS, wait=False) as server, ThreadPoolExecutor() as pool:
+        children_while_loading(server)
+        [listener] = psutil.Process(server.process.pid).net_connections()
+        url = f"http://127.0.0.1:{listener.laddr.port}"
+        with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http:
+            with frozen(server.children("worker")):
+                early = pool.submit(http.post, COMPLETIONS, json={"prompt": "Hi", "max_tokens": 1})
+                assert "loading" in refusal(http.get("/health"), 503)["message"]
+            assert early.result().json()["usage"]["completion_tokens"] == 1
+            assert http.get("/health").status_code == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
+def test_the_running_frontend_and_scheduler_have_no_torch(server):
+    def has_torch(process):
+        return any("libtorch" in mapped.path for mapped in process.memory_maps())
+
+    processes = [
+        psutil.Process(server.process.pid),
+        *server.children("scheduler"),
+        *server.children("worker"),
+    ]
+    assert [has_torch(process) for process in processes] == [False, False, True]
+
+
+def test_the_frontend_and_the_scheduler_import_no_torch_or_transformers():
+    code = "import sys, minisgl.shell, minisgl.server.serve, minisgl.engine.process; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {"torch", "transformers", "zmq"}.intersection(modules) == {"zmq"}

@@ -1,0 +1,79 @@
+"""From messages and text to token ids."""
+
+import pytest
+
+from minisgl.config import Config
+from minisgl.core import RequestError, SamplingParams, StartupError
+from minisgl.core.messages import Chat, Submission
+from minisgl.models.checkpoint import open_checkpoint
+from minisgl.text.chat_template import ChatTemplate
+from minisgl.text.encoder import Encoder
+from tests.checkpoints import BOS, byte_tokenizer
+from tests.text.pieces import sentencepiece_tokenizer
+
+HI = {"role": "user", "content": "Hi"}
+
+
+def render(messages, template=None, **options):
+    return ChatTemplate(byte_tokenizer(), template).render(Chat(messages, **options))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "add_special_tokens", "count"),
+    [
+        (Chat([HI]), None, 1),
+        (Chat([HI]), True, 1),
+        ("Hi", None, 1),
+        ("<s>Hi", None, 1),
+        ("", None, 1),
+        ("Hi", False, 0),
+        ([BOS, BOS, 5], None, 2),
+    ],
+)
+def test_bos_is_never_doubled_by_us(tiny_llama, prompt, add_special_tokens, count):
+    config = Config(str(tiny_llama))
+    encoder = Encoder(sentencepiece_tokenizer(), config, open_checkpoint(config))
+    [request] = encoder.encode(
+        Submission(prompt, SamplingParams(), add_special_tokens=add_special_tokens, ids=[0])
+    )
+    assert request.prompt.count(BOS) == count
+
+
+def test_developer_becomes_system_unless_the_template_knows_it():
+    messages = [{"role": "developer", "content": "Be brief"}]
+    assert render(messages) == "<s>[system]Be brief\n[assistant]"
+    assert render(messages, "{{ 'yes' if messages[0].role == 'developer' }}") == "yes"
+
+
+def test_content_may_be_parts_or_null():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}, {"role": "tool"}]
+    assert render(messages) == "<s>[user]a\nb\n[assistant]\n[tool]\n[assistant]"
+
+
+def test_a_null_in_a_message_or_among_the_template_kwargs_is_absent():
+    template = "{{ 'tool_calls' in messages[0] }} {{ mood is defined }}"
+    kwargs = {"mood": None, "tools": None}
+    assert render([HI | {"tool_calls": None}], template, template_kwargs=kwargs) == "False False"
+
+
+def test_the_final_message_can_be_continued():
+    messages = [HI, {"role": "assistant", "content": "Once"}]
+    assert render(messages, continue_final_message=True) == "<s>[user]Hi\n[assistant]Once"
+    assert render([HI], add_generation_prompt=False) == "<s>[user]Hi\n"
+
+
+def test_a_template_runs_in_a_sandbox():
+    with pytest.raises(RequestError, match="unsafe"):
+        render([HI], "{{ messages.append(1) }}")
+
+
+def test_a_template_file_may_come_from_windows(tmp_path):
+    (tmp_path / "chat.jinja").write_bytes("\ufeffé\r\n{{ messages[0].content }}\r\n".encode())
+    assert render([HI], str(tmp_path / "chat.jinja")) == "é\nHi"
+
+
+@pytest.mark.parametrize(("given", "reason"), [("no/such.jinja", "neither"), ("{% if %}", "line 1")])
+def test_a_bad_template_flag_is_refused_at_the_start(given, reason):
+    with pytest.raises(StartupError, match=f"--chat-template.*{reason}"):
+        ChatTemplate(byte_tokenizer(), given)
