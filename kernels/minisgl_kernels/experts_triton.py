@@ -1,0 +1,159 @@
+"""Experts without the host: every grid is sized for the worst routing, and spare programs leave at once.
+
+A pair is one choice of one token, numbered token x per_token + place.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_INF = tl.constexpr(float("inf"))
+_LARGE = tl.constexpr(1e30)
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    places = tl.arange(0, triton.next_power_of_2(PER_TOKEN))
+    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS).to(tl.float32)
+    # A row of padding may hold NaN, and must still choose experts that exist and differ.
+    scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < _LARGE, scores, -_LARGE), -_INF)
+    top = tl.max(scores)
+    total = tl.sum(tl.exp(scores - top))
+    chosen, kept = tl.zeros(places.shape, tl.int32), tl.zeros(places.shape, tl.float32)
+    for place in tl.static_range(PER_TOKEN):
+        score, expert = tl.max(scores, 0, return_indices=True)
+        chosen = tl.where(places == place, expert, chosen)
+        kept = tl.where(places == place, tl.exp(score - top), kept)
+        scores = tl.where(experts == expert, -_INF, scores)
+    at = token * PER_TOKEN + places
+    tl.store(choices + at, chosen, places < PER_TOKEN)
+    tl.store(weights + at, kept / (tl.sum(kept) if RENORMALISE else total), places < PER_TOKEN)
+
+
+def route(logits: Tensor, per_token: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    choices = logits.new_empty(tokens, per_token, dtype=torch.int32)
+    weights = torch.empty_like(choices, dtype=torch.float32)
+    _route[(tokens,)](logits, choices, weights, experts, per_token, renormalise, num_warps=1)
+    return choices, weights
+
+
+@triton.jit(do_not_specialize=("num_tokens",))
+def _group_pairs(
+    choices: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    num_tokens: int,
+    PER_TOKEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program lists one expert's pairs."""
+    expert, count = tl.program_id(0), 0
+    for first in range(0, num_tokens * PER_TOKEN, BLOCK):
+        pairs = first + tl.arange(0, BLOCK)
+        ours = tl.load(choices + pairs, pairs < num_tokens * PER_TOKEN, other=-1) == expert
+        tl.store(members + expert * num_tokens + count + tl.cumsum(ours.to(tl.int32)) - 1, pairs, ours)
+        count += tl.sum(ours.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=("num_tokens",))
+def _grouped_product(
+    inputs: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    num_tokens: int,
+    EXPERTS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    GATED: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """A program makes some columns for some pairs of one expert."""
+    tile, column_block = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), BLOCK_PAIRS)
+    earlier = tl.cumsum(tiles) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    real = places < tl.load(counts + expert)
+    pairs = tl.load(members + expert * num_tokens + places, real, other=0).to(tl.int64)
+
+    columns, depth = column_block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    inputs += (pairs // PAIRS_PER_INPUT * K)[:, None] + depth[None, :]
+    matrices += (
+        expert.to(tl.int64) * (2 if GATED else 1) * N * K + (columns % N * K)[None, :] + depth[:, None]
+    )
+    acc, up = tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32), tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32)
+    for first in range(0, K, BLOCK_K):
+        inside = (depth < K - first) | (K % BLOCK_K == 0)
+        x = tl.load(inputs + first, real[:, None] & inside[None, :], other=0.0)
+        acc = tl.dot(x, tl.load(matrices + first, inside[:, None], other=0.0), acc, input_precision="ieee")
+        if GATED:
+            second = tl.load(matrices + N * K + first, inside[:, None], other=0.0)
+            up = tl.dot(x, second, up, input_precision="ieee")
+    if GATED:
+        acc = acc * tl.sigmoid(acc) * up
+    tl.store(out + pairs[:, None] * N + columns[None, :], acc, real[:, None] & (columns < N)[None, :])
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for place in tl.static_range(PER_TOKEN):
+        pair = token * PER_TOKEN + place
+        total += tl.load(weights + pair) * tl.load(outputs + pair * WIDTH + columns, columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def run_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    (tokens, per_token), (experts, hidden_size, width) = choices.shape, down.shape
+    pairs = tokens * per_token
+    members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
+    _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024)
+
+    # Few pairs an expert are bound by reading its weights, and many by arithmetic.
+    block_pairs, block_n, block_bytes, num_stages = (
+        (16, 32, 256, 4) if pairs <= 12 * experts else (64, 128, 128, 3)
+    )
+    num_tiles = min(pairs, experts + pairs // block_pairs)
+
+    def multiply(inputs: Tensor, matrices: Tensor, columns: int, gated: bool) -> Tensor:
+        out = inputs.new_empty(pairs, columns)
+        block = block_n // 2 if gated and block_n > 32 else block_n  # a gated tile has two accumulators
+        _grouped_product[(num_tiles * triton.cdiv(columns, block),)](
+            *(inputs, matrices, out, members, counts, tokens, experts, pairs // len(inputs), gated),
+            *(columns, inputs.shape[1], block_pairs, block, block_bytes // inputs.element_size()),
+            num_stages=num_stages,
+        )
+        return out
+
+    outputs = multiply(multiply(hidden, gate_up, width, gated=True), down, hidden_size, gated=False)
+    out = torch.empty_like(hidden)
+    _combine[(tokens, triton.cdiv(hidden_size, 1024))](outputs, weights, out, per_token, hidden_size, 1024)
+    return out
