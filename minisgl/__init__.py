@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from minisgl.core import RequestError, SamplingParams, StartupError
+from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 
 if TYPE_CHECKING:
     from minisgl.llm import LLM
 
-__all__ = ["LLM", "RequestError", "SamplingParams", "StartupError"]
+__all__ = ["LLM", "EngineError", "RequestError", "SamplingParams", "StartupError"]
 
 
 def __getattr__(name: str) -> type["LLM"]:

@@ -33,10 +33,14 @@ class Orders(msgspec.Struct):
     checkpoint: Checkpoint
     socket_folder: str
 
+    @property
+    def is_one_of_ranks(self) -> bool:
+        return self.role == "worker" and self.config.tensor_parallel_size > 1
+
 
 class Child:
     def __init__(self, module: str, orders: Orders) -> None:
-        self.role = orders.role
+        self.name = f"{orders.role} process" + (f" of rank {orders.index}" if orders.is_one_of_ranks else "")
         self.lifeline, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -58,7 +62,7 @@ class Child:
         if status == _REFUSED_TO_START and last_words:
             return StartupError(last_words)
         how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-        return EngineError(f"the {self.role} process died: {last_words or how}")
+        return EngineError(f"the {self.name} died: {last_words or how}")
 
 
 def stop_children(children: list[Child]) -> None:

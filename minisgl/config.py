@@ -4,12 +4,13 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from minisgl.core import StartupError
 
-ATTENTION_BACKENDS = ("auto", "triton", "torch")
+ATTENTION_BACKENDS = ("auto", "triton", "fa", "fi", "trtllm", "torch")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Config:
     attention_backend: str = _flag(
         "auto", str, "device", f"{', '.join(ATTENTION_BACKENDS)}; or A,B for prefill and decode", "--attn"
     )
+    moe_backend: str = _flag(
+        "auto", str, "device", "how a mixture of experts runs", choices=("auto", "fused", "torch")
+    )
     cuda_graph_max_bs: int | None = _flag(
         None,
         int,
@@ -74,6 +78,16 @@ class Config:
         "largest batch in a CUDA graph; 0 for none (default: by memory)",
         "--graph",
         low=0,
+    )
+
+    tensor_parallel_size: int = _flag(
+        1, int, "ranks", "worker processes that share the model, one a GPU", "--tp-size", "--tp", high=64
+    )
+    gpu_ids: str | None = _flag(
+        None, str, "ranks", "each rank's GPU, as in 2,3; a repeated id shares a card (default: 0,1,...)"
+    )
+    disable_pynccl: bool = _flag(
+        False, bool, "ranks", "run collectives through torch.distributed, not by direct NCCL calls"
     )
 
     memory_ratio: float = _flag(
@@ -123,6 +137,19 @@ class Config:
                 f"--attention-backend takes one of {', '.join(ATTENTION_BACKENDS)}, "
                 f"or two as PREFILL,DECODE; got {self.attention_backend!r}"
             )
+        if self.gpu_ids is not None and not (
+            re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4})*\s*", self.gpu_ids)
+            and len(self.gpus) == self.tensor_parallel_size
+        ):
+            raise StartupError(
+                f"--gpu-ids takes a GPU's number for each of the {self.tensor_parallel_size} ranks of "
+                f"--tensor-parallel-size, with commas between; got {self.gpu_ids!r}"
+            )
+
+    @property
+    def gpus(self) -> list[int]:
+        """Each rank's."""
+        return list(map(int, self.gpu_ids.split(",")) if self.gpu_ids else range(self.tensor_parallel_size))
 
     @property
     def attention_backends(self) -> tuple[str, str]:

@@ -22,4 +22,5 @@ def start_logging() -> None:
 
 def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
     """A live bar on a terminal, and an update every few seconds in a log file."""
-    return tqdm(items, desc=label, mininterval=0.1 if sys.stderr.isatty() else 5)
+    silenced = not logging.getLogger("minisgl").isEnabledFor(logging.WARNING)
+    return tqdm(items, desc=label, mininterval=0.1 if sys.stderr.isatty() else 5, disable=silenced)

@@ -8,7 +8,9 @@ import numbers
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, Self, TypedDict
 
@@ -28,7 +30,9 @@ from minisgl.core.messages import (
     Request,
     Submission,
 )
-from minisgl.engine.engine import Engine
+from minisgl.distributed.group import Group
+from minisgl.engine.engine import Engine, Executor
+from minisgl.engine.ranks import running_ranks
 from minisgl.models.checkpoint import open_checkpoint
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
@@ -67,7 +71,14 @@ class LLM:
         self.tokenizer = load_tokenizer(checkpoint.folder)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
         self._detokenizer = Detokenizer(self.tokenizer)
-        self._engine: Engine | None = Engine(self.config, Worker(self.config, checkpoint))
+        ranks = ExitStack()
+        self._stop_ranks = weakref.finalize(self, ranks.close)
+        executor: Executor = (
+            ranks.enter_context(running_ranks(self.config, checkpoint))
+            if self.config.tensor_parallel_size > 1
+            else Worker(self.config, checkpoint, Group())
+        )
+        self._engine: Engine | None = Engine(self.config, executor)
         self._ids = itertools.count()
         self._turn = threading.Lock()
 
@@ -94,9 +105,10 @@ class LLM:
         return self._run(chats, sampling_params, "messages")
 
     def close(self) -> None:
-        """Free the weights and the KV cache."""
+        """Free the weights and the KV cache, and end any worker processes."""
         with self._turn:
             self._engine = None
+            self._stop_ranks()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -122,6 +134,10 @@ class LLM:
                 raise EngineError("this LLM is closed")
             try:
                 completions = self._complete(self._engine, requests)
+            except EngineError:
+                self._engine = None  # a rank has died, and the others would wait for it
+                self._stop_ranks()
+                raise
             except BaseException:
                 # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
                 self._engine = Engine(self.config, self._engine.executor)
@@ -168,6 +184,8 @@ def _config(keywords: dict[str, Any]) -> Config:
         raise StartupError(
             f"unknown keyword {keyword!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
         )
+    if isinstance(gpus := keywords.get("gpu_ids"), list | tuple | int):
+        keywords = keywords | {"gpu_ids": str(gpus).strip("[](),")}
     return Config(
         **{
             names[keyword]: os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -5,6 +5,7 @@ Each process binds an inbox, and anyone may connect to it, before or after. Send
 
 import os
 import tempfile
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -49,6 +50,11 @@ class Inbox:
     def poll(self, seconds: float = 0) -> bool:
         """Whether a message is there within the time."""
         return bool(self.socket.poll(int(seconds * 1000)))
+
+    def wait_beside(self, descriptors: Collection[int]) -> list[int]:
+        """Waits for a message, or for any of the files to be readable. Returns those that are."""
+        readable, _, failed = zmq.select([self.socket, *descriptors], [], list(descriptors))
+        return [file for file in readable + failed if isinstance(file, int)]
 
     def receive(self) -> Any:
         return self.decoder.decode(self.socket.recv())

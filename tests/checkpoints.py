@@ -25,6 +25,16 @@ TINY = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+# Of its layers only the second and sixth are sparse. No rank count divides the experts' width.
+MOE = {
+    "num_hidden_layers": 6,
+    "decoder_sparse_step": 2,
+    "mlp_only_layers": [3],
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 37,
+    "norm_topk_prob": True,
+}
 
 
 def byte_tokenizer():

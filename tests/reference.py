@@ -7,6 +7,7 @@ import transformers
 
 from minisgl.core import SamplingParams
 from minisgl.core.messages import Request
+from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine
 from minisgl.models.checkpoint import open_checkpoint
 from minisgl.worker.worker import Worker
@@ -15,7 +16,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def reference_model(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
+    return (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+        .to(DEVICE)
+        .eval()
+    )
 
 
 @torch.inference_mode()
@@ -42,9 +47,9 @@ def random_prompts(lengths, vocab=256, shared=0):
     return [(prefix * (i % 2) + rng.choices(range(vocab), k=n))[:n] for i, n in enumerate(lengths)]
 
 
-def run_and_record(config, prompts, counts):
+def run_and_record(config, prompts, counts, group=None):
     """Sample `counts` tokens after the prompts. Returns each one's output and the logits behind it."""
-    worker = Worker(config, open_checkpoint(config))
+    worker = Worker(config, open_checkpoint(config), group or Group())
     engine, sample, owners, logits_at = Engine(config, worker), worker.sampler.sample, {}, {}
     submit = worker.submit
 

@@ -6,6 +6,7 @@ import torch
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
 from tests.checkpoints import write_checkpoint
+from tests.ranks import check_collectives, on_ranks
 from tests.reference import errors_against_float32, random_prompts, run_and_record
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -20,7 +21,8 @@ SIZES = {
     "head_dim": 128,
     "max_position_embeddings": 8192,
 }
-# Requests end one by one, so the steps pass through graphs of several sizes, padded and full.
+# Requests end one by one, so the steps pass through graphs of several sizes, padded and full, down to
+# 3, 2 and 1 rows.
 PROMPTS = random_prompts([3000, 700, 1, 530, 65, 900, 17, 256, 130, 513, 40], vocab=32003, shared=512)
 COUNTS = [6 + 3 * i for i in range(len(PROMPTS))]
 
@@ -30,11 +32,34 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", **SIZES)
 
 
-def assert_agrees(folder, dtype="bfloat16", **flags):
-    config = Config(
-        str(folder), dtype, num_pages=16384, max_running_requests=16, max_prefill_length=1024, **flags
+@pytest.fixture(scope="module")
+def moe_folder(tmp_path_factory):
+    sizes = {
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 384,
+        "mlp_only_layers": [1],
+    }
+    return write_checkpoint(
+        tmp_path_factory.mktemp("moe"), "qwen3_moe", **SIZES, **sizes, norm_topk_prob=True
     )
-    recorded = run_and_record(config, PROMPTS, COUNTS)
+
+
+def record(config, group=None):
+    return run_and_record(config, PROMPTS, COUNTS, group)
+
+
+def check_collectives_and_record(config, group):
+    assert check_collectives(config, "cuda", group)
+    return record(config, group)
+
+
+def assert_agrees(folder, dtype="bfloat16", **flags):
+    small = {"num_pages": 16384, "max_running_requests": 16, "max_prefill_length": 1024}
+    config = Config(str(folder), dtype, **small | flags)
+    recorded, *others = on_ranks(config, check_collectives_and_record) if config.gpu_ids else [record(config)]
+    for other in others:
+        torch.testing.assert_close(other, recorded, rtol=0, atol=0)
     ours, theirs = errors_against_float32(folder, PROMPTS, *recorded, getattr(torch, dtype))
     print(f"{dtype} {flags}: our error {ours:.5f}, transformers' {theirs:.5f}")
     assert ours <= 2 * theirs
@@ -51,8 +76,30 @@ def test_agrees_in_float16(folder):
     assert_agrees(folder, "float16")
 
 
-def test_agrees_with_torch_attention(folder):
-    assert_agrees(folder, attention_backend="torch")
+@pytest.mark.parametrize("backend", ["triton", "torch", "fa", "fi", "trtllm", "fa,fi"])
+def test_each_attention_backend_agrees_under_graphs_prefix_hits_and_mixed_steps(folder, backend):
+    if "fi" in backend or backend == "trtllm":
+        pytest.importorskip("flashinfer")
+    assert_agrees(folder, attention_backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["triton", "fa"])
+def test_sliding_windows_agree(tmp_path, backend):
+    windows = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 2}
+    assert_agrees(write_checkpoint(tmp_path, "qwen2", **SIZES, **windows), attention_backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+def test_experts_agree(moe_folder, backend):
+    assert_agrees(moe_folder, moe_backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("model", "disable_pynccl"), [("folder", False), ("folder", True), ("moe_folder", False)]
+)
+def test_two_ranks_on_one_card_agree(request, model, disable_pynccl):
+    folder = request.getfixturevalue(model)
+    assert_agrees(folder, tensor_parallel_size=2, gpu_ids="0,0", disable_pynccl=disable_pynccl)
 
 
 @pytest.mark.parametrize("graph", [16, 0])

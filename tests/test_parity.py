@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.config import Config
-from tests.checkpoints import edit_json, write_checkpoint
+from tests.checkpoints import MOE, edit_json, write_checkpoint
 from tests.reference import (
     errors_against_float32,
     random_prompts,
@@ -26,6 +26,7 @@ FAMILIES = {
         "max_window_layers": 1,
     },
     "qwen3": {"head_dim": 32},
+    "qwen3_moe": MOE,
 }
 PROMPTS = random_prompts([1, 40, 7, 33, 16, 48, 17], shared=32)
 GREEDY = SamplingParams(max_tokens=24, ignore_eos=True)

@@ -3,9 +3,22 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from minisgl_kernels.rows import PagedRows
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One rank's attention layers, as a backend must know them before any step."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: frozenset[int | None]
+    dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -15,6 +28,17 @@ class Rows:
     paged: PagedRows
     lengths: list[int]
     starts: list[int]
+    page_size: int
+    in_graph: bool = False  # the tensors will hold other rows at each replay
+
+    @property
+    def tokens(self) -> slice:
+        """Where these rows lie among the step's tokens."""
+        return slice(self.starts[0], self.starts[-1])
+
+    @property
+    def longest_count(self) -> int:
+        return max(end - start for start, end in zip(self.starts, self.starts[1:], strict=False))
 
 
 class Attend(Protocol):
@@ -28,8 +52,20 @@ class AttentionBackend(Protocol):
     """Plans once a step, and returns what every layer then calls."""
 
     name: str
-    works_in_graphs: bool  # whether a decode call can be captured
+    works_in_graphs: bool = True  # whether `plan_decode` and its result can be captured
 
     def plan_decode(self, rows: Rows) -> Attend: ...
 
     def plan_prefill(self, rows: Rows) -> Attend: ...
+
+    def prepare_graph(self, rows: Rows) -> None:
+        """The host's share of `plan_decode`, if any. It comes before a capture and before each replay."""
+        return
+
+    def page_size_for(self, wanted: int, decoding: bool) -> int:
+        """The nearest page size that the backend can read in that phase."""
+        return wanted
+
+    def scratch_tokens(self, context: int) -> int:
+        """How many tokens of one layer's KV a call may copy."""
+        return 0

@@ -1,16 +1,55 @@
-"""From --attention-backend to backends that can run here."""
+"""From --attention-backend to backends that can run here, and a page size that both can read."""
 
-import torch
+import logging
+import math
+from typing import NamedTuple
 
-from minisgl.attention.backend import AttentionBackend
+from minisgl.attention.backend import AttentionBackend, AttentionShape
+from minisgl.attention.flash_attn_backends import flash_attn_backend
+from minisgl.attention.flashinfer_backend import FlashInferBackend
+from minisgl.attention.requirements import refuse
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl.attention.triton_backend import TritonBackend
+from minisgl.attention.trtllm_backend import TrtllmBackend
+from minisgl.config import Config
 from minisgl.core import StartupError
 
+logger = logging.getLogger(__name__)
 
-def make_backend(name: str, device: torch.device, page_size: int) -> AttentionBackend:
-    if name == "torch" or (name == "auto" and device.type == "cpu"):
-        return TorchBackend(page_size)
-    if device.type == "cpu":
+_FAST_PAGE_SIZE = 16
+
+
+class Backends(NamedTuple):
+    prefill: AttentionBackend
+    decode: AttentionBackend
+    page_size: int
+
+
+def choose_backends(config: Config, shape: AttentionShape) -> Backends:
+    for_prefill, for_decode = config.attention_backends
+    prefill = _make_backend(for_prefill, shape, does_prefill=True)
+    decode = prefill if for_decode == for_prefill else _make_backend(for_decode, shape, does_prefill=False)
+
+    # Without the flag: the fast size, or its largest factor that keeps --num-pages tokens exactly.
+    wanted = config.page_size or math.gcd(_FAST_PAGE_SIZE, config.num_pages or 0)
+    page_size = decode.page_size_for(prefill.page_size_for(wanted, decoding=False), decoding=True)
+    if prefill.page_size_for(page_size, decoding=False) != page_size:
+        refuse(config.attention_backend, "has no page size that both of its backends can read")
+    if page_size != wanted:
+        logger.warning("The attention backend needs pages of %d tokens, not %d", page_size, wanted)
+    return Backends(prefill, decode, page_size)
+
+
+def _make_backend(name: str, shape: AttentionShape, does_prefill: bool) -> AttentionBackend:
+    if name == "torch" or (name == "auto" and shape.device.type == "cpu"):
+        return TorchBackend()
+    if shape.device.type == "cpu":
         raise StartupError(f"--attention-backend {name} needs a CUDA GPU; on a CPU it takes auto or torch")
+    match name:
+        case "fa":
+            return flash_attn_backend(shape)
+        case "fi":
+            return FlashInferBackend(shape)
+        case "trtllm":
+            return TrtllmBackend(shape, does_prefill)
     return TritonBackend()

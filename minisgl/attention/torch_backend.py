@@ -8,22 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minisgl.attention.backend import Attend, Rows
+from minisgl.attention.backend import Attend, AttentionBackend, Rows
 from minisgl_kernels.attention import prefill_attention
 from minisgl_kernels.rows import cells_of
 
 _GATHERED_TOKENS = 8192  # bounds the copy that one call makes, unless a single row is longer
 
 
-class TorchBackend:
+class TorchBackend(AttentionBackend):
     name = "torch"
     works_in_graphs = False
 
-    def __init__(self, page_size: int) -> None:
-        self.page_size = page_size
+    def scratch_tokens(self, context: int) -> int:
+        return max(context, _GATHERED_TOKENS)
 
     def plan_decode(self, rows: Rows) -> Attend:
-        groups = [_DecodeGroup(rows, members, self.page_size) for members in _by_length(rows.lengths)]
+        groups = [_DecodeGroup(rows, members) for members in _by_length(rows.lengths)]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None) -> None:
             for group in groups:
@@ -38,7 +38,7 @@ class TorchBackend:
 class _DecodeGroup:
     """Rows of like length, padded to the longest and served by one call."""
 
-    def __init__(self, rows: Rows, members: list[int], page_size: int) -> None:
+    def __init__(self, rows: Rows, members: list[int]) -> None:
         device = rows.paged.slots.device
         self.members = torch.tensor(members, device=device)
         # Newest first, so that a window is a slice. Padding reads position 0, whose values are finite.
@@ -46,7 +46,7 @@ class _DecodeGroup:
         positions = rows.paged.lengths[self.members, None] - 1 - ages
         self.visible = (positions >= 0)[:, None, None]
         slots = rows.paged.slots[self.members, None]
-        self.cells = cells_of(rows.paged.page_table, slots, positions.clamp(min=0), page_size)
+        self.cells = cells_of(rows.paged.page_table, slots, positions.clamp(min=0), rows.page_size)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         cells = self.cells[:, :window]

@@ -2,13 +2,12 @@
 
 from functools import partial
 
-from minisgl.attention.backend import Attend, Rows
+from minisgl.attention.backend import Attend, AttentionBackend, Rows
 from minisgl_kernels.attention import decode_attention, prefill_attention
 
 
-class TritonBackend:
+class TritonBackend(AttentionBackend):
     name = "triton"
-    works_in_graphs = True
 
     def plan_decode(self, rows: Rows) -> Attend:
         return partial(decode_attention, rows=rows.paged)

@@ -30,6 +30,14 @@ class YarnScaling(Struct, frozen=True, tag="yarn", tag_field="rope_type"):
 RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
 
 
+class Experts(Struct, frozen=True):
+    count: int
+    per_token: int
+    mlp_size: int
+    renormalise: bool  # whether a token's weights are scaled to add up to 1
+    layers: frozenset[int]  # the others have a dense MLP
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
@@ -49,6 +57,16 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    experts: Experts | None = None
+
+    @property
+    def rank_counts(self) -> list[int]:
+        """Those that give each rank whole query heads, and whole KV heads or a copy of one."""
+        return [
+            count
+            for count in range(1, self.num_heads + 1)
+            if self.num_heads % count == 0 and 0 in (self.num_kv_heads % count, count % self.num_kv_heads)
+        ]
 
 
 class Checkpoint(Struct, frozen=True):

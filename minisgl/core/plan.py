@@ -35,7 +35,7 @@ class PageWrite(Struct, array_like=True):
     pages: list[int]
 
 
-class StepPlan(Struct):
+class StepPlan(Struct, tag=True):
     """One forward pass, as columns with an entry for each row.
 
     The first `num_decodes` rows each run the token that their slot sampled last, which only the device
@@ -54,3 +54,9 @@ class StepPlan(Struct):
 
 class StepResult(Struct, tag=True):
     tokens: list[list[int]]  # for each sampled row
+
+
+class Marker(Struct, tag=True):
+    """A worker sends it back once the plans before it have run."""
+
+    id: int

@@ -3,9 +3,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from minisgl.attention.backend import AttentionShape
 from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.batch import Batch
-from minisgl.layers.linear import Linear
+from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
 from minisgl.layers.weights import Piece, Placement
 from minisgl_kernels.rope import rotate_and_cache
 
@@ -17,22 +18,34 @@ class CacheBuffer(NamedTuple):
     dtype: torch.dtype
 
 
+def attention_shape(spec: ModelSpec, placement: Placement) -> AttentionShape:
+    heads, kv_heads = (len(placement.group.share(count)) for count in (spec.num_heads, spec.num_kv_heads))
+    return AttentionShape(
+        heads, kv_heads, spec.head_dim, frozenset(spec.windows), placement.dtype, placement.device
+    )
+
+
 class Attention(nn.Module):
     """Grouped-query attention. The worker allocates `cache` as `cache_layout` describes it."""
 
     def __init__(self, name: str, spec: ModelSpec, window: int | None, placement: Placement) -> None:
         super().__init__()
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        projections = {f"{name}.q_proj": q_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-        self.qkv = Linear(projections, spec.hidden_size, spec.qkv_bias, placement)
-        self.output = Linear({f"{name}.o_proj": spec.hidden_size}, q_size, spec.output_bias, placement)
+        heads = {
+            f"{name}.q_proj": spec.num_heads,
+            f"{name}.k_proj": spec.num_kv_heads,
+            f"{name}.v_proj": spec.num_kv_heads,
+        }
+        self.qkv = ColumnParallelLinear(heads, spec.head_dim, spec.hidden_size, spec.qkv_bias, placement)
+        self.output = RowParallelLinear(
+            f"{name}.o_proj", spec.num_heads * spec.head_dim, spec.hidden_size, spec.output_bias, placement
+        )
         self.q_norm, self.k_norm = (
             placement.weight(Piece(f"{name}.{norm}.weight", (spec.head_dim,))) if spec.qk_norm else None
             for norm in ("q_norm", "k_norm")
         )
         self.eps = spec.norm_eps
         self.window = window
-        cell = CacheBuffer((spec.num_kv_heads, spec.head_dim), placement.dtype)
+        cell = CacheBuffer((len(placement.group.share(spec.num_kv_heads)), spec.head_dim), placement.dtype)
         self.cache_layout = {"keys": cell, "values": cell}
         self.cache: dict[str, Tensor] = {}
 

@@ -1,19 +1,38 @@
+"""Products with a weight. A column-parallel one feeds a row-parallel one, so a pair needs one sum."""
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minisgl.layers.weights import Piece, Placement
 
 
-class Linear(nn.Module):
-    """One product for all the checkpoint's projections in `outputs` (name: width) of the same input."""
+class ColumnParallelLinear(nn.Module):
+    """One product for several projections of the same input. Each rank makes its share of the outputs."""
 
-    def __init__(self, outputs: dict[str, int], in_size: int, bias: bool, placement: Placement) -> None:
+    def __init__(
+        self, heads: dict[str, int], head_size: int, in_size: int, bias: bool, placement: Placement
+    ) -> None:
+        """`heads` counts each projection's outputs, in the units that must stay together."""
         super().__init__()
+        parts = [(name, n * head_size, placement.group.share(n, head_size)) for name, n in heads.items()]
         self.weight = placement.weight(
-            *(Piece(f"{name}.weight", (n, in_size)) for name, n in outputs.items())
+            *(Piece(f"{name}.weight", (size, in_size), share) for name, size, share in parts)
         )
-        biases = [Piece(f"{name}.bias", (n,)) for name, n in outputs.items()]
+        biases = [Piece(f"{name}.bias", (size,), share) for name, size, share in parts]
         self.bias = placement.weight(*biases) if bias else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.weight, self.bias)
+
+
+class RowParallelLinear(nn.Module):
+    """Each rank takes its share of the inputs, and the ranks' products are added up."""
+
+    def __init__(self, name: str, in_size: int, out_size: int, bias: bool, placement: Placement) -> None:
+        super().__init__()
+        self.group = group = placement.group
+        self.weight = placement.weight(Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1))
+        self.bias = placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.group.sum(F.linear(inputs, self.weight, self.bias))

@@ -1,7 +1,7 @@
 from torch import Tensor, nn
 
 from minisgl.core.model_spec import ModelSpec
-from minisgl.layers.linear import Linear
+from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
 from minisgl.layers.weights import Placement
 from minisgl_kernels.activation import silu_and_multiply
 
@@ -10,8 +10,10 @@ class GatedMLP(nn.Module):
     def __init__(self, name: str, spec: ModelSpec, placement: Placement) -> None:
         super().__init__()
         widening = {f"{name}.gate_proj": spec.mlp_size, f"{name}.up_proj": spec.mlp_size}
-        self.gate_up = Linear(widening, spec.hidden_size, spec.mlp_bias, placement)
-        self.down = Linear({f"{name}.down_proj": spec.hidden_size}, spec.mlp_size, spec.mlp_bias, placement)
+        self.gate_up = ColumnParallelLinear(widening, 1, spec.hidden_size, spec.mlp_bias, placement)
+        self.down = RowParallelLinear(
+            f"{name}.down_proj", spec.mlp_size, spec.hidden_size, spec.mlp_bias, placement
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down(silu_and_multiply(self.gate_up(hidden)))

@@ -11,13 +11,25 @@ class VocabularyMatrix(nn.Module):
 
     def __init__(self, name: str, spec: ModelSpec, placement: Placement) -> None:
         super().__init__()
-        self.weight = placement.weight(Piece(name, (spec.vocab_size, spec.hidden_size)))
+        self.group, self.vocab_size = placement.group, spec.vocab_size
+        # The vocabulary is padded to equal shares, so the last rank may hold fewer real tokens.
+        self.padded_share = -(-spec.vocab_size // self.group.size)
+        self.tokens = range(spec.vocab_size)[self.group.rank * self.padded_share :][: self.padded_share]
+        self.weight = placement.weight(Piece(name, (spec.vocab_size, spec.hidden_size), self.tokens))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return F.embedding(token_ids, self.weight)
+        if self.group.size == 1:
+            return F.embedding(token_ids, self.weight)
+        rows = token_ids - self.tokens.start
+        held = rows.clamp(0, len(self.tokens) - 1)
+        return self.group.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In float32. On a GPU they come straight from the accumulator, without a rounding in between."""
+        """Of the whole vocabulary, in float32. Every rank gets the same bits, and so samples the same."""
         if hidden.is_cuda and hidden.dtype != torch.float32:
-            return torch.mm(hidden, self.weight.T, out_dtype=torch.float32)
-        return F.linear(hidden, self.weight).float()
+            logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)
+        else:
+            logits = F.linear(hidden, self.weight).float()
+        if padding := self.padded_share - len(self.tokens):
+            logits = F.pad(logits, (0, padding))
+        return self.group.join_columns(logits)[:, : self.vocab_size].contiguous()

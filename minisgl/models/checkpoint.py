@@ -9,7 +9,7 @@ import msgspec
 
 from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
-from minisgl.core.model_spec import Checkpoint
+from minisgl.core.model_spec import Checkpoint, ModelSpec
 from minisgl.models import hub
 from minisgl.models.families import model_spec
 from minisgl.models.folder import TOKENIZER_FILES, has_tokenizer, read_json, weight_files
@@ -40,7 +40,7 @@ def open_checkpoint(config: Config) -> Checkpoint:
         folder = _from_hub(config)
 
     hf_config = read_json(folder / "config.json")
-    spec = model_spec(hf_config)
+    spec = _runnable_spec(hf_config, config)
     for name in (needed := _needed_weights(folder, config)):
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
@@ -69,11 +69,22 @@ def _from_hub(config: Config) -> Path:
     ):
         return cached
     folder = hub.download(config.model_path, list(_SMALL_FILES))
-    model_spec(read_json(folder / "config.json"))  # refuse it before the gigabytes
+    _runnable_spec(read_json(folder / "config.json"), config)  # refuse it before the gigabytes
     if needed := _needed_weights(folder, config):
         logger.info("Downloading the weights of %s", config.model_path)
         folder = hub.download(config.model_path, [*_SMALL_FILES, *needed])
     return folder
+
+
+def _runnable_spec(hf_config: dict[str, Any], config: Config) -> ModelSpec:
+    spec = model_spec(hf_config)
+    if config.tensor_parallel_size not in spec.rank_counts:
+        raise StartupError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
+            f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads evenly; "
+            f"it takes {', '.join(map(str, spec.rank_counts))}"
+        )
+    return spec
 
 
 def _needed_weights(folder: Path, config: Config) -> list[str]:

@@ -6,6 +6,7 @@ from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.attention import Attention
 from minisgl.layers.batch import Batch
 from minisgl.layers.mlp import GatedMLP
+from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.norm import RMSNorm
 from minisgl.layers.rope import Rope
 from minisgl.layers.vocabulary import VocabularyMatrix
@@ -23,7 +24,11 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(
             f"{name}.post_attention_layernorm", spec.hidden_size, spec.norm_eps, placement
         )
-        self.mlp = GatedMLP(f"{name}.mlp", spec, placement)
+        self.mlp = (
+            MixtureOfExperts(f"{name}.mlp", spec.hidden_size, spec.experts, placement)
+            if spec.experts and index in spec.experts.layers
+            else GatedMLP(f"{name}.mlp", spec, placement)
+        )
 
     def forward(self, hidden: Tensor, update: Tensor | None, cos_sin: Tensor, batch: Batch) -> Tensor:
         """Each norm first adds the last `update` to the residual stream `hidden`, which saves a kernel."""

@@ -43,12 +43,33 @@ def _qwen3(config: HFConfig) -> Fields:
     return _qwen2({"head_dim": 128} | config) | {"qkv_bias": bias, "output_bias": bias, "qk_norm": True}
 
 
+def _qwen3_moe(config: HFConfig) -> Fields:
+    config = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096} | config
+    # transformers 5 saves the count under another name.
+    count = _count(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
+    per_token = _count(config, "num_experts_per_tok", 8)
+    if per_token > count:
+        raise StartupError(f"config.json: num_experts_per_tok is {per_token}, but there are {count} experts")
+    step, dense = _count(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    layers = range(step - 1, _count(config, "num_hidden_layers"), step)
+    return _qwen3({"head_dim": None} | config | {"max_window_layers": 0}) | {
+        "experts": {
+            "count": count,
+            "per_token": per_token,
+            "mlp_size": _count(config, "moe_intermediate_size"),
+            "renormalise": bool(config.get("norm_topk_prob")),
+            "layers": [layer for layer in layers if layer not in dense],
+        }
+    }
+
+
 FAMILIES: Mapping[str, Callable[[HFConfig], Fields]] = MappingProxyType(
     {
         "LlamaForCausalLM": _llama,
         "MistralForCausalLM": _mistral,
         "Qwen2ForCausalLM": _qwen2,
         "Qwen3ForCausalLM": _qwen3,
+        "Qwen3MoeForCausalLM": _qwen3_moe,
     }
 )
 

@@ -1,5 +1,6 @@
 """Fills a decoder's parameters, from safetensors files or at random."""
 
+import zlib
 from pathlib import Path
 
 import torch
@@ -54,18 +55,20 @@ class WeightFiles:
 
     def load(self, model: torch.nn.Module) -> None:
         for piece, target in progress(list(pieces_of(model)), "Loading weights"):
-            target.copy_(self._read(piece.name))
+            target.copy_(self._read(piece.name, piece.held))
 
-    def _read(self, name: str) -> torch.Tensor:
+    def _read(self, name: str, part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
         # Opened for each tensor: a file that stayed mapped would count twice in resident memory.
         with safe_open(self.paths[name], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_slice(name)[part]
 
 
 def fill_at_random(model: torch.nn.Module, device: torch.device) -> None:
     """Scaled so that activations stay near 1 at any depth, as they would with real weights."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device)
     for piece, target in pieces_of(model):
+        # Ranks that hold the same part of a tensor must draw the same numbers.
+        generator.manual_seed(zlib.crc32(f"{piece.name} {piece.held}".encode()))
         target.normal_(*_mean_and_spread(piece), generator=generator)
 
 

@@ -7,19 +7,41 @@ from torch import Tensor
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
+from minisgl.distributed.group import Group
 from minisgl.layers.weights import Placement
 
 
-def choose_placement(config: Config, spec: ModelSpec) -> Placement:
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError(f"--device cuda: torch {torch.__version__} finds no CUDA GPU; use auto or cpu")
-    on_gpu = config.device != "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+def choose_device(config: Config, spec: ModelSpec, rank: int) -> torch.device:
+    if not torch.cuda.is_available() or config.device == "cpu":
+        if config.device == "cuda":
+            raise StartupError(f"--device cuda: torch {torch.__version__} finds no CUDA GPU; use auto or cpu")
+        if config.gpu_ids:
+            raise StartupError("--gpu-ids needs a CUDA GPU; ranks on a CPU need only --tensor-parallel-size")
+        return torch.device("cpu")
+    if config.tensor_parallel_size == 1 and not config.gpu_ids:
+        return torch.device("cuda", torch.cuda.current_device())
+    if max(config.gpus) >= (count := torch.cuda.device_count()):
+        if config.gpu_ids:
+            raise StartupError(f"--gpu-ids {config.gpu_ids}: the GPUs here are numbered 0 to {count - 1}")
+        raise StartupError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} exceeds the number of GPUs, {count}; "
+            f"here it takes {', '.join(str(ranks) for ranks in spec.rank_counts if ranks <= count)}"
+        )
+    return torch.device("cuda", config.gpus[rank])
+
+
+def choose_placement(config: Config, spec: ModelSpec, group: Group) -> Placement:
+    device = choose_device(config, spec, group.rank)
+    on_gpu = device.type == "cuda"
+    if config.moe_backend == "fused" and not on_gpu:
+        raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
     if config.dtype != "auto":
-        return Placement(device, getattr(torch, config.dtype))
-    if spec.stored_dtype == "bfloat16" and _has_fast_bfloat16(device):
-        return Placement(device, torch.bfloat16)
-    return Placement(device, torch.float16 if on_gpu else torch.float32)
+        dtype = getattr(torch, config.dtype)
+    elif spec.stored_dtype == "bfloat16" and _has_fast_bfloat16(device):
+        dtype = torch.bfloat16
+    else:
+        dtype = torch.float16 if on_gpu else torch.float32
+    return Placement(device, dtype, group, fused_moe=on_gpu and config.moe_backend != "torch")
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

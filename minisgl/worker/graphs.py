@@ -29,17 +29,22 @@ class DecodeGraph:
         layout = StepLayout.padded(StepPlan(), size, runner.tables.spare_slot)
         self.packed = upload(layout.pack(), stream.device)
         tokens, self.rows = layout.unpack(self.packed, runner.tables.page_table)
-        attends = runner.plan_attention(layout, self.rows)
-        runner.forward(tokens, self.rows, attends)  # compiles what this size needs, which a capture can't
+        self._prepare(layout)
+        # This compiles what the size needs, which a capture can't.
+        runner.forward(tokens, self.rows, runner.plan_attention(layout, self.rows))
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, pool, stream):
-            self.hidden = runner.forward(tokens, self.rows, attends)
+            self.hidden = runner.forward(tokens, self.rows, runner.plan_attention(layout, self.rows))
 
     def replay(self, plan: StepPlan) -> tuple[Tensor, PagedRows]:
         layout = StepLayout.padded(plan, self.size, self.runner.tables.spare_slot)
         self.packed.copy_(stage(layout.pack(), self.packed.device), non_blocking=True)
+        self._prepare(layout)
         self.graph.replay()
         return self.hidden, self.rows
+
+    def _prepare(self, layout: StepLayout) -> None:
+        self.runner.decode.prepare_graph(layout.part(self.rows, 0, self.size, self.runner.tables.page_size))
 
 
 class DecodeGraphs:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from minisgl.attention.selection import Backends
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
@@ -17,7 +18,6 @@ from minisgl.models.decoder import Decoder
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
-_FAST_PAGE_SIZE = 16
 _MAX_CELLS = 2**31 - 1  # they are numbered in int32
 # Prompt tokens in a step that streams wait for: some tens of milliseconds on a GPU, or a second on a CPU.
 _MIXED_PREFILL_TOKENS_GPU, _MIXED_PREFILL_TOKENS_CPU = 2048, 256
@@ -42,12 +42,14 @@ class MemoryPlan:
         )
 
 
-def plan_memory(config: Config, spec: ModelSpec, model: Decoder, placement: Placement) -> MemoryPlan:
-    """Weights and buffers come first, and KV takes what is left."""
+def plan_memory(
+    config: Config, spec: ModelSpec, model: Decoder, placement: Placement, backends: Backends
+) -> MemoryPlan:
+    """Weights and buffers come first, and KV takes what is left. All ranks arrive at the same capacity."""
     on_gpu = placement.device.type == "cuda"
-    memory = _free_gpu_memory(placement.device) if on_gpu else _host_memory()
+    memory = _memory_of_a_rank(config, placement)
     context = config.max_seq_len_override or spec.max_positions
-    slots, page_size = config.max_running_requests, _page_size(config)
+    slots, page_size = config.max_running_requests, backends.page_size
     prefill_tokens = min(config.max_prefill_length, slots * context)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
@@ -58,17 +60,19 @@ def plan_memory(config: Config, spec: ModelSpec, model: Decoder, placement: Plac
         for buffer in layer.cache_layout.values()
     )
     table_width = -(-min(context, memory // token_bytes) // page_size)
+    scratch_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
     buffer_bytes = (
         4 * slots * (table_width + spec.vocab_size)  # the page table and the penalties' token counts
-        + _activation_bytes(spec, placement.dtype) * (prefill_tokens + slots + graph_rows)
-        + 4 * slots * spec.vocab_size  # logits
+        + _activation_bytes(spec, placement) * (prefill_tokens + slots + graph_rows)
+        + 4 * slots * spec.vocab_size * (1 if placement.group.size == 1 else 4)  # logits, and their gathering
+        + token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
         + (_WORKSPACE_BYTES if on_gpu else 0)
     )
     fixed_bytes = weight_bytes + buffer_bytes
 
     # One page more is allocated than is counted: the spare, for rows that pad a graph.
     if config.num_pages:
-        num_pages = config.num_pages * (config.page_size or 1) // page_size
+        num_pages = -(-config.num_pages * (config.page_size or 1) // page_size)
     elif on_gpu:
         num_pages = (int(memory * config.memory_ratio) - fixed_bytes) // (token_bytes * page_size) - 1
     else:
@@ -76,14 +80,14 @@ def plan_memory(config: Config, spec: ModelSpec, model: Decoder, placement: Plac
         wanted = config.max_seq_len_override or min(context, _CPU_POOL_TOKENS)
         tokens = min(max(wanted, _CPU_POOL_BYTES // token_bytes), (memory - fixed_bytes) // 2 // token_bytes)
         num_pages = -(-tokens // page_size)
-    num_pages = min(num_pages, _MAX_CELLS // page_size - 1)
+    num_pages = placement.group.smallest(min(num_pages, _MAX_CELLS // page_size - 1))
     kv_bytes = (max(num_pages, 1) + 1) * page_size * token_bytes
     if num_pages < 1 or fixed_bytes + kv_bytes > memory:
         share = f" x --memory-ratio {config.memory_ratio}" if on_gpu and not config.num_pages else ""
         raise StartupError(
             f"not enough memory: weights {weight_bytes / GIB:.2f} + buffers {buffer_bytes / GIB:.2f} + "
             f"KV {kv_bytes / GIB:.2f} GiB must fit in {memory / GIB:.2f} GiB{share}; "
-            "see --num-pages, --max-prefill-length, --max-running-requests and --dtype"
+            "see --num-pages, --max-prefill-length, --max-running-requests, --dtype and --tp"
         )
 
     mixed_tokens = min(prefill_tokens, _MIXED_PREFILL_TOKENS_GPU if on_gpu else _MIXED_PREFILL_TOKENS_CPU)
@@ -93,17 +97,14 @@ def plan_memory(config: Config, spec: ModelSpec, model: Decoder, placement: Plac
 
 
 def allocate_cache(model: Decoder, capacity: Capacity, device: torch.device) -> None:
-    # Left unwritten, a page costs a CPU nothing until it is used.
+    # Left unwritten, a page costs a CPU nothing until it is used. Library kernels may read past a row's end,
+    # where a stray NaN would survive its weight of zero.
+    allocate = torch.zeros if device.type == "cuda" else torch.empty
     for layer in model.attention_layers():
         layer.cache = {
-            name: torch.empty(capacity.num_pages + 1, capacity.page_size, *shape, dtype=dtype, device=device)
+            name: allocate(capacity.num_pages + 1, capacity.page_size, *shape, dtype=dtype, device=device)
             for name, (shape, dtype) in layer.cache_layout.items()
         }
-
-
-def _page_size(config: Config) -> int:
-    """Without the flag: the fast size, or its largest factor that keeps --num-pages tokens exactly."""
-    return config.page_size or math.gcd(_FAST_PAGE_SIZE, config.num_pages or 0)
 
 
 def _max_graph_rows(config: Config, memory: int) -> int:
@@ -112,10 +113,14 @@ def _max_graph_rows(config: Config, memory: int) -> int:
     return 512 if memory > 60 * GIB else 256 if memory > 20 * GIB else 64
 
 
-def _activation_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+def _activation_bytes(spec: ModelSpec, placement: Placement) -> int:
     """For one token. The allocator keeps a freed tensor for its own size, so all of a block's add up."""
-    attention = (3 * spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-    return (5 * spec.hidden_size + attention + 3 * spec.mlp_size) * dtype.itemsize + 4 * spec.head_dim
+    shared = (3 * spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim + 3 * spec.mlp_size
+    whole = 5 * spec.hidden_size
+    if experts := spec.experts:
+        shared += experts.per_token * experts.mlp_size
+        whole += experts.per_token * spec.hidden_size + 3 * experts.count
+    return (whole + shared // placement.group.size) * placement.dtype.itemsize + 4 * spec.head_dim
 
 
 def _served_context(context: int, trained: int, pool_tokens: int) -> int:
@@ -126,10 +131,11 @@ def _served_context(context: int, trained: int, pool_tokens: int) -> int:
     return min(context, pool_tokens)
 
 
-def _free_gpu_memory(device: torch.device) -> int:
+def _memory_of_a_rank(config: Config, placement: Placement) -> int:
+    """The least that any rank has. Ranks on one card, or on a CPU, take equal parts."""
+    group = placement.group
+    if placement.device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // group.size
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    neighbours = config.gpus.count(config.gpus[group.rank])
+    return group.smallest(torch.cuda.mem_get_info(placement.device)[0] // neighbours)

@@ -1,25 +1,61 @@
-"""The worker process: plans in, results out."""
+"""The worker process: plans in, results out. Rank 0 passes the plans on, and answers for all."""
 
 import gc
+import logging
+import os
+import time
+
+import torch
 
 from minisgl.child import Orders, run_as_child
-from minisgl.core.plan import StepPlan
+from minisgl.core.plan import Marker, StepPlan
+from minisgl.distributed.collectives import PeerError
+from minisgl.distributed.rendezvous import join_group
 from minisgl.transport import Inbox, Outbox
+from minisgl.worker.device import choose_device
 from minisgl.worker.worker import Worker
+
+_BYSTANDER_SECONDS = 5
 
 
 def main(orders: Orders) -> None:
-    plans = Inbox(orders.socket_folder, f"worker-{orders.index}", StepPlan)
-    results = Outbox(orders.socket_folder, "results")
-    worker = Worker(orders.config, orders.checkpoint)
+    config, rank = orders.config, orders.index
+    if rank:
+        logging.getLogger("minisgl").setLevel(logging.ERROR)
+    if config.tensor_parallel_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.tensor_parallel_size))
+    try:
+        device = choose_device(config, orders.checkpoint.spec, rank)
+        group = join_group(config, rank, device, orders.socket_folder)
+        _serve(Worker(config, orders.checkpoint, group), orders)
+    except PeerError:
+        # The rank at fault should be the first to be seen dead. Our parent then kills us.
+        time.sleep(_BYSTANDER_SECONDS)
+        raise
+
+
+def _serve(worker: Worker, orders: Orders) -> None:
+    folder, leads = orders.socket_folder, orders.index == 0
+    inbox = Inbox(folder, f"worker-{orders.index}", StepPlan | Marker)
+    others = [
+        Outbox(folder, f"worker-{rank}") for rank in range(1, orders.config.tensor_parallel_size) if leads
+    ]
+    report = Outbox(folder, "results").send if leads else lambda _: None
     gc.freeze()  # a collection that walked all of torch would stall a step
-    results.send(worker.capacity)
+    report(worker.capacity)
     while True:
         # While the device is busy this spins, because either a plan or a result may come first.
         if worker.has_result():
-            results.send(worker.collect())
-        elif not worker.in_flight or plans.poll():
-            worker.submit(plans.receive())
+            report(worker.collect())
+        elif not worker.in_flight or inbox.poll():
+            message = inbox.receive()
+            for other in others:
+                other.send(message)
+            if isinstance(message, Marker):
+                worker.drain()
+                report(message)
+            else:
+                worker.submit(message)
 
 
 if __name__ == "__main__":

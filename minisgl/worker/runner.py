@@ -19,13 +19,12 @@ class Runner:
         self.decode = decode
 
     def plan_attention(self, layout: StepLayout, rows: PagedRows) -> list[Attend]:
-        """The host's share, which a CUDA graph can't capture."""
-        attends = []
-        if layout.num_decodes:
-            attends.append(self.decode.plan_decode(layout.part(rows, 0, layout.num_decodes)))
-        if layout.num_decodes < len(layout.slots):
+        decodes, page_size, attends = layout.num_decodes, self.tables.page_size, []
+        if decodes:
+            attends.append(self.decode.plan_decode(layout.part(rows, 0, decodes, page_size)))
+        if decodes < len(layout.slots):
             attends.append(
-                self.prefill.plan_prefill(layout.part(rows, layout.num_decodes, len(layout.slots)))
+                self.prefill.plan_prefill(layout.part(rows, decodes, len(layout.slots), page_size))
             )
         return attends
 

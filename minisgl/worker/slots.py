@@ -46,6 +46,7 @@ class StepLayout:
     starts: list[int]
     tokens: list[int]
     num_decodes: int
+    in_graph: bool = False
 
     @classmethod
     def of(cls, plan: StepPlan) -> "StepLayout":
@@ -58,7 +59,7 @@ class StepLayout:
         """For a plan of decodes only."""
         padding = size - len(plan.slots)
         slots, lengths = plan.slots + [spare_slot] * padding, plan.lengths + [1] * padding
-        return cls(slots, lengths, list(range(size + 1)), [_NEWEST] * size, size)
+        return cls(slots, lengths, list(range(size + 1)), [_NEWEST] * size, size, in_graph=True)
 
     def pack(self) -> list[int]:
         return self.slots + self.lengths + self.starts + self.tokens
@@ -69,8 +70,8 @@ class StepLayout:
         slots, lengths, starts, tokens = packed.split_with_sizes([count, count, count + 1, len(self.tokens)])
         return tokens, PagedRows(page_table, slots, lengths, starts)
 
-    def part(self, paged: PagedRows, first: int, last: int) -> Rows:
+    def part(self, paged: PagedRows, first: int, last: int, page_size: int) -> Rows:
         """The rows from `first` up to `last`."""
         table, slots, lengths, starts = paged
         views = PagedRows(table, slots[first:last], lengths[first:last], starts[first : last + 1])
-        return Rows(views, self.lengths[first:last], self.starts[first : last + 1])
+        return Rows(views, self.lengths[first:last], self.starts[first : last + 1], page_size, self.in_graph)

@@ -1,16 +1,18 @@
 """One device's model, cache and tables, behind `submit` and `collect`."""
 
+import dataclasses
 import logging
 from collections import deque
 
 import torch
 from torch import Tensor
 
-from minisgl.attention.selection import make_backend
+from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import StepPlan, StepResult
-from minisgl.layers.weights import Placement
+from minisgl.distributed.group import Group
+from minisgl.layers.attention import attention_shape
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import WeightFiles, fill_at_random
 from minisgl.worker.device import choose_placement, upload
@@ -29,21 +31,21 @@ class Worker:
     """On a GPU, `submit` only enqueues, on one stream, and `collect` is the one place that waits."""
 
     @torch.inference_mode()
-    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: Config, checkpoint: Checkpoint, group: Group) -> None:
         files = WeightFiles(checkpoint)
         spec = files.spec()
-        placement = choose_placement(config, spec)
+        placement = choose_placement(config, spec, group)
         self.device = placement.device
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
         # Everything that can be refused is refused here, before the slow part.
-        weightless = Decoder(spec, Placement(torch.device("meta"), placement.dtype))
+        weightless = Decoder(spec, dataclasses.replace(placement, device=torch.device("meta")))
         if not config.dummy_weight:
             files.check(weightless)
-        self.memory = plan_memory(config, spec, weightless, placement)
+        prefill, decode, _ = backends = choose_backends(config, attention_shape(spec, placement))
+        self.memory = plan_memory(config, spec, weightless, placement, backends)
         self.capacity = capacity = self.memory.capacity
-        prefill, decode = (
-            make_backend(name, self.device, capacity.page_size) for name in config.attention_backends
-        )
         logger.info("%s on %s, attention %s,%s", placement.dtype, self.device, prefill.name, decode.name)
         logger.info("Memory: %s", self.memory)
 
@@ -57,12 +59,14 @@ class Worker:
         self.sampler = Sampler(capacity.num_slots, spec.vocab_size, self.device)
         self.runner = Runner(self.model, self.tables, prefill, decode)
         self.in_flight: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
-        self.graphs = DecodeGraphs(self.runner, self.memory.max_graph_rows if decode.works_in_graphs else 0)
+        capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
+        self.graphs = DecodeGraphs(self.runner, self.memory.max_graph_rows if capturable else 0)
         if self.device.type == "cuda":
             logger.info("Compiling kernels and trying the largest step")
             for plan in warm_up_plans(capacity):
                 self.submit(plan)
             self.drain()
+        group.smallest(0)  # no rank is ready until all are
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:

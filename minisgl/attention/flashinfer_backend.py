@@ -1,0 +1,112 @@
+"""FlashInfer's paged prefill and decode. It shares out a step's work on the host, before the step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
+from minisgl.attention.requirements import require_flashinfer, require_shape
+
+_WORKSPACE_BYTES = 256 * 2**20  # for the parts of split rows
+_SCHEDULE_BYTES = 8 * 2**20
+
+
+class FlashInferBackend(AttentionBackend):
+    name = "fi"
+
+    def __init__(self, shape: AttentionShape, flag_value: str = "fi") -> None:
+        require_shape(flag_value, shape, (64, 128, 256), "64, 128 or 256")
+        self.library = require_flashinfer(flag_value)
+        self.shape = shape
+        self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=shape.device)
+        self.decoder = partial(
+            self.library.BatchDecodeWithPagedKVCacheWrapper, self.workspace, "NHD", use_tensor_cores=True
+        )
+        self.prefill = _Planner(
+            shape, lambda _: self.library.BatchPrefillWithPagedKVCacheWrapper(self.workspace, "NHD")
+        )
+        self.decode = _Planner(shape, lambda _: self.decoder())
+        self.graphs: dict[int, _Planner] = {}
+        # Only one graph runs in a step, so all of them share these.
+        self.graph_pages = torch.empty(0)
+        self.graph_schedules = {window: self.workspace.new_empty(_SCHEDULE_BYTES) for window in shape.windows}
+
+    def plan_prefill(self, rows: Rows) -> Attend:
+        self.prefill.plan(rows, _pinned(np.array(rows.starts) - rows.starts[0]), causal=True)
+        return partial(self.prefill.attend, rows.tokens)
+
+    def plan_decode(self, rows: Rows) -> Attend:
+        if rows.in_graph:
+            return partial(self.graphs[len(rows.lengths)].attend, rows.tokens)
+        self.decode.plan(rows)
+        return partial(self.decode.attend, rows.tokens)
+
+    def prepare_graph(self, rows: Rows) -> None:
+        size = len(rows.lengths)
+        if size not in self.graphs:
+            self.graphs[size] = _Planner(
+                self.shape, partial(self._graph_decoder, size, rows.paged.page_table)
+            )
+        self.graphs[size].plan(rows)
+
+    def _graph_decoder(self, size: int, table: Tensor, window: int | None) -> Any:
+        if len(self.graph_pages) < size * table.shape[1]:
+            self.graph_pages = table.new_empty(size * table.shape[1])
+        wrapper = self.decoder(
+            use_cuda_graph=True,
+            paged_kv_indptr_buffer=table.new_empty(size + 1),
+            paged_kv_indices_buffer=self.graph_pages,
+            paged_kv_last_page_len_buffer=table.new_empty(size),
+        )
+        wrapper.reset_workspace_buffer(self.workspace, self.graph_schedules[window])
+        return wrapper
+
+
+class _Planner:
+    """A wrapper for each of the model's windows, since a wrapper's plan holds for one only."""
+
+    def __init__(self, shape: AttentionShape, make_wrapper: Callable[[int | None], Any]) -> None:
+        self.shape = shape
+        self.wrappers = {window: make_wrapper(window) for window in shape.windows}
+        self.uploaded = torch.cuda.Event()
+
+    def plan(self, rows: Rows, *query_starts: Tensor, **options: bool) -> None:
+        shape, lengths = self.shape, np.array(rows.lengths)
+        num_pages = -(-lengths // rows.page_size)
+        page_starts = _pinned(np.concatenate([[0], num_pages.cumsum()]))
+        in_last_page = _pinned(lengths - (num_pages - 1) * rows.page_size)
+        pages = _pages_end_to_end(rows, page_starts)
+        # A wrapper uploads its plan from one pinned buffer, which the step before may not have read yet.
+        # That upload precedes the step's kernels, so this wait leaves the GPU a whole step of work.
+        self.uploaded.synchronize()
+        for window, wrapper in self.wrappers.items():
+            wrapper.plan(
+                *(*query_starts, page_starts, pages, in_last_page),
+                *(shape.heads, shape.kv_heads, shape.head_dim, rows.page_size),
+                window_left=window - 1 if window else -1,
+                q_data_type=shape.dtype,
+                kv_data_type=shape.dtype,
+                non_blocking=True,
+                **options,
+            )
+        self.uploaded.record()
+
+    def attend(
+        self, tokens: slice, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None
+    ) -> None:
+        self.wrappers[window].run(queries[tokens], (keys, values), out=out[tokens])
+
+
+def _pages_end_to_end(rows: Rows, page_starts: Tensor) -> Tensor:
+    table, total = rows.paged.page_table, int(page_starts[-1])
+    starts = page_starts.to(table.device, non_blocking=True)
+    owners = torch.repeat_interleave(starts.diff(), output_size=total)
+    return table[rows.paged.slots[owners], torch.arange(total, device=table.device) - starts[owners]]
+
+
+def _pinned(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32)).pin_memory()

@@ -1,0 +1,37 @@
+"""The checks that the library backends share. Each ends in a refusal that says what to do."""
+
+import importlib
+from collections.abc import Container
+from types import ModuleType
+from typing import NoReturn
+
+import torch
+
+from minisgl.attention.backend import AttentionShape
+from minisgl.core import StartupError
+from minisgl.core.errors import one_line
+
+
+def refuse(backend: str, reason: str) -> NoReturn:
+    raise StartupError(f"--attention-backend {backend} {reason}; auto runs everywhere")
+
+
+def card_generation(shape: AttentionShape) -> int:
+    """The major compute capability: 8 for Ampere and Ada, 9 for Hopper, 10 and 12 for Blackwell."""
+    return torch.cuda.get_device_capability(shape.device)[0]
+
+
+def require_shape(backend: str, shape: AttentionShape, head_dims: Container[int], described: str) -> None:
+    if shape.dtype not in (torch.float16, torch.bfloat16):
+        refuse(backend, f"needs --dtype float16 or bfloat16, not {str(shape.dtype).removeprefix('torch.')}")
+    if shape.head_dim not in head_dims:
+        refuse(backend, f"needs a head size of {described}, and this model's is {shape.head_dim}")
+    if card_generation(shape) < 8:
+        refuse(backend, "needs an Ampere GPU or a newer one")
+
+
+def require_flashinfer(backend: str) -> ModuleType:
+    try:
+        return importlib.import_module("flashinfer")
+    except (ImportError, OSError, RuntimeError) as error:  # it checks its own installation on import
+        refuse(backend, f"needs FlashInfer ({one_line(error)}): run `pip install flashinfer-python`")

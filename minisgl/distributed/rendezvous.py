@@ -1,0 +1,62 @@
+"""How a worker process finds the other ranks: through a file that only this user can read."""
+
+import os
+import socket
+import threading
+from concurrent.futures import Future
+
+import torch
+import torch.distributed as dist
+
+from minisgl.config import Config
+from minisgl.core import StartupError
+from minisgl.distributed.collectives import TorchCollectives
+from minisgl.distributed.group import Group
+from minisgl.distributed.nccl import NcclCollectives
+
+RENDEZVOUS_SECONDS = 180
+
+
+def join_group(
+    config: Config, rank: int, device: torch.device, folder: str, seconds: float = RENDEZVOUS_SECONDS
+) -> Group:
+    """Once in a process, since it sets environment variables and torch's default group."""
+    if config.tensor_parallel_size == 1:
+        return Group()
+    joined: Future[Group] = Future()
+
+    def join() -> None:
+        try:
+            joined.set_result(_connect(config, rank, device, folder))
+        except Exception as error:
+            joined.set_exception(error)
+
+    # NCCL has no time limit of its own, so the wait is on a thread that we can leave behind.
+    threading.Thread(target=join, daemon=True).start()
+    try:
+        return joined.result(seconds)
+    except TimeoutError:
+        raise StartupError(
+            f"rank {rank} did not reach the other ranks within {seconds:g} s; "
+            "on GPUs, NCCL_DEBUG=INFO shows how far it got"
+        ) from None
+
+
+def _connect(config: Config, rank: int, device: torch.device, folder: str) -> Group:
+    size, on_gpu = config.tensor_parallel_size, device.type == "cuda"
+    loopback = socket.if_indextoname(1)
+    # NCCL's diagnostics service would listen on a fixed port.
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_RAS_ENABLE="0")
+    if on_gpu:
+        torch.cuda.set_device(device)
+        if len(set(config.gpus)) < size:
+            os.environ["NCCL_HOSTID"] = f"minisgl-{rank}"  # NCCL allows one rank for each card of a host
+
+    store = dist.FileStore(os.path.join(folder, "ranks"), size)
+    backend = "cpu:gloo,cuda:nccl" if on_gpu and config.disable_pynccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    direct = on_gpu and not config.disable_pynccl
+    group = Group(rank, size, NcclCollectives(store, rank, size) if direct else TorchCollectives())
+    # NCCL connects and allocates on first use, which must come before the free memory is measured.
+    group.join_columns(group.sum(torch.zeros(256, 1024, device=device))).cpu()
+    return group

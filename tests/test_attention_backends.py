@@ -1,0 +1,165 @@
+"""Choosing a backend, and our calls to flash-attn. The real libraries run in test_gpu.py."""
+
+import dataclasses
+import importlib.machinery
+import itertools
+import sys
+import types
+
+import pytest
+import torch
+
+from minisgl import LLM, StartupError
+from minisgl.attention import flash_attn_backends
+from minisgl.attention.backend import AttentionShape, Rows
+from minisgl.attention.selection import choose_backends
+from minisgl.attention.torch_backend import TorchBackend
+from minisgl.config import Config
+from tests.kernels.twins import assert_close, scattered_rows
+
+# The meta device passes for a GPU, and allocates nothing.
+SHAPE = AttentionShape(4, 2, 64, frozenset([None]), torch.bfloat16, torch.device("meta"))
+
+
+def choose(name, shape=SHAPE, **flags):
+    return choose_backends(Config("any", attention_backend=name, **flags), shape)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """`machine(9, flash_attn=...)` is a Hopper card with just those libraries."""
+
+    def set_up(generation, **libraries):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+        for name in ("flash_attn", "flash_attn_interface", "flashinfer"):
+            if module := name in libraries and types.ModuleType(name):
+                vars(module).update(
+                    vars(libraries[name]), __spec__=importlib.machinery.ModuleSpec(name, None)
+                )
+            monkeypatch.setitem(sys.modules, name, module or None)
+
+    return set_up
+
+
+def attend_unpaged(q, k, v, causal, window_size):
+    """As flash-attn documents it: the mask is aligned at the bottom right."""
+    assert causal
+    distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    visible = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
+    q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)
+
+
+def attend_paged(queries, k_cache, v_cache, table, lengths, *mask):
+    assert table.dtype == lengths.dtype == torch.int32
+    return [
+        attend_unpaged(q, k_cache[pages].flatten(0, 1)[:length], v_cache[pages].flatten(0, 1)[:length], *mask)
+        for q, pages, length in zip(queries, table, lengths, strict=True)
+    ]
+
+
+def split_at(tensor, starts, longest):
+    assert starts.dtype == torch.int32 and starts[0] == 0 and starts.diff().max() <= longest
+    return tensor.split(starts.diff().tolist())
+
+
+class Version3:
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, *, cache_seqlens, page_table, cu_seqlens_q, max_seqlen_q, causal, window_size
+    ):
+        rows = split_at(q, cu_seqlens_q, max_seqlen_q)
+        return torch.cat(attend_paged(rows, k_cache, v_cache, page_table, cache_seqlens, causal, window_size))
+
+
+class Version2:
+    def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal, window_size):
+        assert k_cache.shape[1] % 256 == 0
+        return torch.stack(attend_paged(q, k_cache, v_cache, block_table, cache_seqlens, causal, window_size))
+
+    def flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, window_size
+    ):
+        cached = (split_at(tensor, cu_seqlens_k, max_seqlen_k) for tensor in (k, v))
+        rows = zip(split_at(q, cu_seqlens_q, max_seqlen_q), *cached, strict=True)
+        return torch.cat([attend_unpaged(*row, causal, window_size) for row in rows])
+
+
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize(
+    ("generation", "name", "page_size"), [(9, "FlashAttention-3", 16), (8, "FlashAttention-2", 256)]
+)
+def test_a_mixed_step_against_stand_ins_for_flash_attn(
+    machine, monkeypatch, generation, name, page_size, window
+):
+    machine(generation, flash_attn=Version2, flash_attn_interface=Version3)
+    monkeypatch.setattr(flash_attn_backends, "_GATHERED_TOKENS", 400)
+    chosen = choose("fa")
+    assert name in chosen.decode.name and chosen.page_size == page_size
+
+    torch.manual_seed(0)
+    counts, lengths = [1, 1, 70, 1, 33, 9], [300, 1, 70, 130, 500, 9]
+    paged, num_pages = scattered_rows(counts, lengths, page_size)
+    starts = [0, *itertools.accumulate(counts)]
+
+    def part(first, last):
+        views = (paged.slots[first:last], paged.lengths[first:last], paged.starts[first : last + 1])
+        return Rows(
+            type(paged)(paged.page_table, *views), lengths[first:last], starts[first : last + 1], page_size
+        )
+
+    tensors = torch.randn(sum(counts), 4, 64), *torch.randn(2, num_pages, page_size, 2, 64)
+    actual, expected = torch.full((2, *tensors[0].shape), torch.nan)
+    for backend, out in ((chosen.decode, actual), (TorchBackend(), expected)):
+        for attend in (backend.plan_decode(part(0, 2)), backend.plan_prefill(part(2, 6))):
+            attend(*tensors, out, window=window)
+    assert_close(actual, expected)
+
+
+def test_without_flash_attn_the_log_says_what_runs(machine, caplog):
+    machine(9)
+    assert choose("fa").decode.name == "fa (PyTorch's prefill, Triton's decode)"
+    assert "pip install flash-attn" in caplog.text
+
+
+@pytest.mark.parametrize(("wanted", "taken"), [(None, 16), (1, 16), (20, 32), (64, 64), (256, 64)])
+def test_trtllm_takes_a_page_size_that_it_can_read(machine, caplog, wanted, taken):
+    machine(10, flashinfer=types.SimpleNamespace())
+    assert choose("trtllm", page_size=wanted).page_size == taken
+    assert (f"needs pages of {taken}" in caplog.text) == (wanted not in (None, taken))
+
+
+@pytest.mark.parametrize(
+    ("name", "generation", "changes", "message"),
+    [
+        ("fi", 9, {}, "fi needs FlashInfer .*pip install flashinfer-python"),
+        ("triton,trtllm", 9, {}, "trtllm needs FlashInfer .*pip install flashinfer-python"),
+        ("trtllm", 8, {}, "needs a Hopper or Blackwell GPU"),
+        ("fa", 7, {}, "needs an Ampere GPU"),
+        ("fa", 9, {"dtype": torch.float32}, "needs --dtype float16 or bfloat16, not float32"),
+        ("fi", 9, {"head_dim": 80}, "head size of 64, 128 or 256, and this model's is 80"),
+    ],
+)
+def test_refusals(machine, name, generation, changes, message):
+    machine(generation)
+    with pytest.raises(StartupError, match=message):
+        choose(name, dataclasses.replace(SHAPE, **changes))
+
+
+def test_backends_with_no_common_page_size_are_refused(machine):
+    machine(10, flash_attn=Version2, flashinfer=types.SimpleNamespace())
+    assert choose("fa,trtllm").page_size == 16
+    with pytest.raises(StartupError, match="no page size that both"):
+        choose("trtllm,fa")
+
+
+@pytest.mark.parametrize("name", ["fa", "fi", "trtllm", "torch,triton"])
+def test_a_cpu_refuses_the_gpu_backends(tiny_llama, name):
+    with pytest.raises(StartupError, match="needs a CUDA GPU"):
+        LLM(tiny_llama, device="cpu", attn=name)
+
+
+def test_a_raised_page_size_keeps_the_capacity(tiny_llama, monkeypatch):
+    monkeypatch.setattr(TorchBackend, "page_size_for", lambda *_, decoding: 32)
+    with LLM(tiny_llama, attn="torch", page_size=4, num_pages=64) as llm:
+        capacity = llm._engine.scheduler.capacity
+    assert (capacity.page_size, capacity.num_pages) == (32, 8)
