@@ -50,11 +50,11 @@ class Config:
     """None stands for a default that depends on the model or the device."""
 
     model_path: str = _flag(dataclasses.MISSING, str, "model", "a local folder or a hub id", "--model")
-    model_source: str = _flag(
-        "huggingface", str, "model", "the hub that an id names", choices=("huggingface", "modelscope")
-    )
     dtype: str = _flag(
         "auto", str, "model", "of weights and KV", choices=("auto", "float16", "bfloat16", "float32")
+    )
+    model_source: str = _flag(
+        "huggingface", str, "model", "the hub that an id names", choices=("huggingface", "modelscope")
     )
     dummy_weight: bool = _flag(False, bool, "model", "use random weights, and fetch no weight file")
     max_seq_len_override: int | None = _flag(

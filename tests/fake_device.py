@@ -55,6 +55,10 @@ class FakeDevice:
                 self.cells[cell] = (token, chain(self.state(slot, position), token))
         assert next(prompt_tokens, None) is None
 
+        for prefix in plan.shared_prefixes:
+            assert all(row < plan.num_decodes and prefix.length < plan.lengths[row] for row in prefix.rows)
+            assert len({self.state(plan.slots[row], prefix.length) for row in prefix.rows}) == 1
+
         # As on a real device, every row reads after all rows have written.
         states = [self.read(slot, length) for slot, length in zip(plan.slots, plan.lengths, strict=True)]
         sampled = plan.slots[: plan.num_sampled]

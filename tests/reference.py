@@ -58,7 +58,9 @@ def run_and_record(config, prompts, counts, group=None):
         submit(plan)
 
     def recording_sample(logits, plan, *columns):
-        for slot, length, row in zip(plan.slots, plan.lengths, logits.clone(), strict=False):
+        for slot, length, row in zip(
+            plan.slots, plan.lengths, logits[: plan.num_sampled].clone(), strict=False
+        ):
             logits_at[owners[slot], length] = row
         return sample(logits, plan, *columns)
 

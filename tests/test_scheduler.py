@@ -152,5 +152,5 @@ def test_a_stream_advances_every_step_while_long_prompts_keep_arriving():
         bench.step()
         assert len(bench.tokens[0]) == step + 1
         bench.add([step % 4, step // 4 % 4, step // 16] + [1] * 97, max_tokens=1)
-    assert max(len(plan.prompt_tokens) for plan in bench.plans if plan.num_decodes) == 16
+    assert max(sum(plan.counts) for plan in bench.plans if plan.num_decodes) == 16
     bench.finish()

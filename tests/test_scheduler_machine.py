@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -9,10 +10,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from minisgl.core import SamplingParams
 from minisgl.core.messages import Admitted, Request
 from minisgl.core.plan import Capacity
+from minisgl.scheduler import shared_prefixes
 from minisgl.scheduler.scheduler import Scheduler
 from tests.fake_device import VOCAB, FakeDevice, oracle
 
 tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
+
+
+@pytest.fixture(autouse=True)
+def short_prefixes_are_shared(monkeypatch):
+    monkeypatch.setattr(shared_prefixes, "MIN_TOKENS", 2)
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 1)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -76,7 +84,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert self.results or self.scheduler.is_idle, "work is waiting, and nothing will ever run"
             return False
         capacity = self.capacity
-        budget = capacity.max_mixed_prefill_tokens if plan.num_decodes else capacity.max_prefill_tokens
+        budget = capacity.max_mixed_step_tokens if plan.num_decodes else capacity.max_prefill_tokens
         assert len(plan.prompt_tokens) <= budget
         self.results.append(self.device.run(plan))
         return True

@@ -15,8 +15,10 @@ def route(logits: Tensor, per_token: int, renormalise: bool) -> tuple[Tensor, Te
 
 
 @with_triton_twin
-def run_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of the chosen experts' SwiGLU outputs.
+def run_experts(
+    hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, out: Tensor
+) -> None:
+    """Add the weighted sum of the chosen experts' SwiGLU outputs to `out`.
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
     """
@@ -25,4 +27,4 @@ def run_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, 
         tokens, places = (choices == expert).nonzero(as_tuple=True)
         gate, up = F.linear(hidden[tokens], gate_up[expert]).chunk(2, dim=-1)
         total[tokens] += F.linear(F.silu(gate) * up, down[expert]) * weights[tokens, places, None]
-    return total.to(hidden.dtype)
+    out += total

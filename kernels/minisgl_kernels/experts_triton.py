@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minisgl_kernels.launch_triton import card_of, wait_for_inputs
+
 _INF = tl.constexpr(float("inf"))
 _LARGE = tl.constexpr(1e30)
 
@@ -24,6 +26,7 @@ def _route(
     token = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     places = tl.arange(0, triton.next_power_of_2(PER_TOKEN))
+    wait_for_inputs()
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS).to(tl.float32)
     # A row of padding may hold NaN, and must still choose experts that exist and differ.
     scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < _LARGE, scores, -_LARGE), -_INF)
@@ -44,7 +47,16 @@ def route(logits: Tensor, per_token: int, renormalise: bool) -> tuple[Tensor, Te
     tokens, experts = logits.shape
     choices = logits.new_empty(tokens, per_token, dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
-    _route[(tokens,)](logits, choices, weights, experts, per_token, renormalise, num_warps=1)
+    _route[(tokens,)](
+        logits,
+        choices,
+        weights,
+        experts,
+        per_token,
+        renormalise,
+        num_warps=1,
+        launch_pdl=card_of(logits.device).starts_early,
+    )
     return choices, weights
 
 
@@ -59,6 +71,7 @@ def _group_pairs(
 ) -> None:
     """A program lists one expert's pairs."""
     expert, count = tl.program_id(0), 0
+    wait_for_inputs()
     for first in range(0, num_tokens * PER_TOKEN, BLOCK):
         pairs = first + tl.arange(0, BLOCK)
         ours = tl.load(choices + pairs, pairs < num_tokens * PER_TOKEN, other=-1) == expert
@@ -87,6 +100,7 @@ def _grouped_product(
     """A program makes some columns for some pairs of one expert."""
     tile, column_block = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    wait_for_inputs()
     tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), BLOCK_PAIRS)
     earlier = tl.cumsum(tiles) <= tile
     expert = tl.sum(earlier.to(tl.int32))
@@ -124,18 +138,21 @@ def _combine(
     BLOCK: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    wait_for_inputs()
+    total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for place in tl.static_range(PER_TOKEN):
         pair = token * PER_TOKEN + place
         total += tl.load(weights + pair) * tl.load(outputs + pair * WIDTH + columns, columns < WIDTH)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def run_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+def run_experts(
+    hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, out: Tensor
+) -> None:
     (tokens, per_token), (experts, hidden_size, width) = choices.shape, down.shape
-    pairs = tokens * per_token
+    pairs, early = tokens * per_token, card_of(hidden.device).starts_early
     members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
-    _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024)
+    _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024, launch_pdl=early)
 
     # Few pairs an expert are bound by reading its weights, and many by arithmetic.
     block_pairs, block_n, block_bytes, num_stages = (
@@ -144,16 +161,17 @@ def run_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, 
     num_tiles = min(pairs, experts + pairs // block_pairs)
 
     def multiply(inputs: Tensor, matrices: Tensor, columns: int, gated: bool) -> Tensor:
-        out = inputs.new_empty(pairs, columns)
+        product = inputs.new_empty(pairs, columns)
         block = block_n // 2 if gated and block_n > 32 else block_n  # a gated tile has two accumulators
         _grouped_product[(num_tiles * triton.cdiv(columns, block),)](
-            *(inputs, matrices, out, members, counts, tokens, experts, pairs // len(inputs), gated),
+            *(inputs, matrices, product, members, counts, tokens, experts, pairs // len(inputs), gated),
             *(columns, inputs.shape[1], block_pairs, block, block_bytes // inputs.element_size()),
             num_stages=num_stages,
+            launch_pdl=early,
         )
-        return out
+        return product
 
     outputs = multiply(multiply(hidden, gate_up, width, gated=True), down, hidden_size, gated=False)
-    out = torch.empty_like(hidden)
-    _combine[(tokens, triton.cdiv(hidden_size, 1024))](outputs, weights, out, per_token, hidden_size, 1024)
-    return out
+    _combine[(tokens, triton.cdiv(hidden_size, 1024))](
+        outputs, weights, out, per_token, hidden_size, 1024, launch_pdl=early
+    )

@@ -3,11 +3,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minisgl_kernels.launch_triton import card_of, wait_for_inputs
+
 
 @triton.jit
 def _rms_norm(
     hidden: tl.tensor,
-    update: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.constexpr,
@@ -18,19 +19,18 @@ def _rms_norm(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
-    row = tl.load(hidden + at, inside, other=0.0)
-    if update is not None:
-        row = (row.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(row.dtype)
-        tl.store(hidden + at, row, inside)
-    wide = row.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, inside)
+    wait_for_inputs()
+    row = tl.load(hidden + at, inside, other=0.0).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * scale, inside)
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = hidden.shape
     out = torch.empty_like(hidden)
-    block = triton.next_power_of_2(width)
+    block = 1 << (width - 1).bit_length()
     _rms_norm[(rows,)](
-        hidden, update, weight, out, eps, width, block, num_warps=min(16, max(1, block // 256))
+        *(hidden, weight, out, eps, width, block),
+        num_warps=min(16, max(1, block // 512)),
+        launch_pdl=card_of(hidden.device).starts_early,
     )
     return out

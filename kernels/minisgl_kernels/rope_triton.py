@@ -2,6 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minisgl_kernels.launch_triton import card_of, wait_for_inputs
+
 _HEADS_PER_PROGRAM = 8
 
 
@@ -59,6 +61,7 @@ def _rotate_and_cache(
     cos = tl.load(cos_sin + token * 2 * HALF + pair, pair < HALF)
     sin = tl.load(cos_sin + token * 2 * HALF + HALF + pair, pair < HALF)
     source = qkv + (token * ALL_HEADS + head) * 2 * HALF + pair
+    wait_for_inputs()
     raw_first = tl.load(source, inside, other=0.0)
     raw_second = tl.load(source + HALF, inside, other=0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
@@ -106,9 +109,10 @@ def rotate_and_cache(
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     q_heads, half = all_heads - 2 * kv_heads, head_dim // 2
     queries = qkv.new_empty(tokens, q_heads, head_dim)
-    _rotate_and_cache[(tokens * triton.cdiv(all_heads, _HEADS_PER_PROGRAM),)](
+    _rotate_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
         *(qkv, cos_sin, keys, values, cells, q_norm, k_norm, queries, eps),
-        *(q_heads, kv_heads, half, _HEADS_PER_PROGRAM, triton.next_power_of_2(half)),
+        *(q_heads, kv_heads, half, _HEADS_PER_PROGRAM, 1 << (half - 1).bit_length()),
         num_warps=2,
+        launch_pdl=card_of(qkv.device).starts_early,
     )
     return queries

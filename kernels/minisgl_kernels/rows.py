@@ -26,10 +26,13 @@ def cells_of(page_table: Tensor, slots: Tensor, positions: Tensor, page_size: in
 def gather_inputs(
     tokens: Tensor, newest: Tensor, rows: PagedRows, page_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's id, position and cache cell. A negative token stands for its slot's `newest`."""
+    """Each token's id, position and cache cell. A negative token stands for its slot's `newest`.
+
+    A row of length 0 is padding: all its tokens take position 0.
+    """
     counts = rows.starts.diff()
     slots = rows.slots.repeat_interleave(counts)
     shifts = (rows.lengths - rows.starts[1:]).repeat_interleave(counts)
-    positions = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device) + shifts
+    positions = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device).add(shifts).clamp(min=0)
     token_ids = torch.where(tokens < 0, newest[slots], tokens)
     return token_ids, positions, cells_of(rows.page_table, slots, positions, page_size)

@@ -32,7 +32,7 @@ def _gather_inputs(
         at = first + tl.arange(0, BLOCK)
         inside = at < end
         token = tl.load(tokens + at, inside)
-        position = at + shift
+        position = tl.maximum(at + shift, 0)
         page = tl.load(page_table + slot.to(tl.int64) * table_width + position // PAGE_SIZE, inside)
         tl.store(token_ids + at, tl.where(token < 0, newest_token, token), inside)
         tl.store(positions + at, position, inside)

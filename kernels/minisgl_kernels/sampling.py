@@ -40,18 +40,6 @@ def apply_penalties(logits: Tensor, slots: Tensor, settings: Tensor, token_count
 
 
 @with_triton_twin
-def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
-    """The least logit of each row that top-k, then top-p, then min-p let through. Ties all pass."""
-    inverse_temperature, top_k, top_p, min_p = settings[slots, : Setting.MIN_P + 1, None].unbind(1)
-    ordered = _without_nan(logits).sort(descending=True).values
-    kth = ordered.gather(1, (top_k.long() - 1) % logits.shape[1])
-    weights = ((ordered - ordered[:, :1]) * inverse_temperature).exp() * (ordered >= kth)
-    mass = weights.double().cumsum(1)
-    kept = (ordered >= kth) & (weights >= min_p) & ((mass - weights < top_p * mass[:, -1:]) | (top_p == 1))
-    return ordered.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))[:, 0]
-
-
-@with_triton_twin
 def sample(
     logits: Tensor,
     slots: Tensor,
@@ -59,13 +47,15 @@ def sample(
     settings: Tensor,
     noise_keys: Tensor,
     cutoffs: Tensor | None,
-) -> Tensor:
-    """Gumbel-max: the best of logit / temperature + noise is a draw from the softmax.
+    newest: Tensor,
+) -> None:
+    """Each row's token goes to its slot in `newest`, where the next step finds it.
 
+    Gumbel-max: the best of logit / temperature + noise is a draw from the softmax.
     The noise is a hash of the slot's key (two int32), the row's length and the token id. So a request
     draws the same tokens whatever its batch, and there is no generator whose state could be lost.
     """
-    scores = _without_nan(logits)
+    scores = without_nan(logits)
     inverse_temperature = settings[slots, Setting.INVERSE_TEMPERATURE]
     token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     for rows in inverse_temperature.nonzero()[:, 0].split(16):  # few enough to stay in the CPU's cache
@@ -78,10 +68,10 @@ def sample(
         if cutoffs is not None:
             noisy.masked_fill_(scores[rows] < cutoffs[rows, None], -torch.inf)
         scores[rows] = noisy
-    return scores.argmax(1).int()
+    newest[slots] = scores.argmax(1).int()
 
 
-def _without_nan(logits: Tensor) -> Tensor:
+def without_nan(logits: Tensor) -> Tensor:
     return logits.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
 

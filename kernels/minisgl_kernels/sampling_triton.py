@@ -4,13 +4,13 @@ import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels import sampling
+from minisgl_kernels.launch_triton import card_of, wait_for_inputs
 from minisgl_kernels.sampling import Setting
 
 _BLOCK = 2048
 _NUM_SETTINGS = tl.constexpr(len(Setting))
-_INVERSE_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PRESENCE, _FREQUENCY, _REPETITION = (
-    tl.constexpr(int(column)) for column in Setting
-)
+_INVERSE_TEMPERATURE = tl.constexpr(int(Setting.INVERSE_TEMPERATURE))
+_PRESENCE, _FREQUENCY, _REPETITION = map(tl.constexpr, range(Setting.PRESENCE_PENALTY, len(Setting)))
 _IN_OUTPUT = tl.constexpr(sampling.IN_OUTPUT)
 _MIX_FIRST = tl.constexpr(sampling.MIX_FIRST % 2**32)
 _MIX_SECOND = tl.constexpr(sampling.MIX_SECOND % 2**32)
@@ -19,9 +19,9 @@ _INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _load_logits(row: tl.tensor, token_ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def load_logits(row: tl.tensor, token_ids: tl.tensor, count: tl.tensor) -> tl.tensor:
     """A NaN must never win, nor keep a search from ending."""
-    logits = tl.load(row + token_ids, token_ids < VOCAB, other=-_INF)
+    logits = tl.load(row + token_ids, token_ids < count, other=-_INF)
     return tl.where(logits == logits, logits, -_INF)
 
 
@@ -51,90 +51,6 @@ def apply_penalties(logits: Tensor, slots: Tensor, settings: Tensor, token_count
 
 
 @triton.jit
-def _split_at(
-    row: tl.tensor,
-    pivot: tl.tensor,
-    best: tl.tensor,
-    inverse_temperature: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits at or above `pivot`, the least of them, and the greatest of the others.
-
-    A logit weighs its unnormalised probability, which is 1 where the inverse temperature is 0.
-    """
-    weight = tl.zeros((BLOCK,), tl.float32)
-    above, below = tl.full((BLOCK,), _INF, tl.float32), tl.full((BLOCK,), -_INF, tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        logits = _load_logits(row, first + tl.arange(0, BLOCK), VOCAB)
-        passes = logits >= pivot
-        weight += tl.where(passes, tl.exp((tl.maximum(logits, pivot) - best) * inverse_temperature), 0.0)
-        above = tl.minimum(above, tl.where(passes, logits, _INF))
-        below = tl.maximum(below, tl.where(passes, -_INF, logits))
-    return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def _bisect(
-    row: tl.tensor,
-    low: tl.tensor,
-    best: tl.tensor,
-    wanted: tl.tensor,
-    inverse_temperature: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The greatest logit from `low` up that, with those above it, weighs `wanted`. No sort is needed."""
-    high = best
-    while low < high:
-        middle = low * 0.5 + high * 0.5
-        weight, above, below = _split_at(
-            row, tl.where(middle > low, middle, high), best, inverse_temperature, VOCAB, BLOCK
-        )
-        # Both bounds move onto real logits, so they meet in a few passes.
-        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
-    return low
-
-
-@triton.jit(do_not_specialize=("slots",))
-def _find_cutoffs(
-    logits: tl.tensor,
-    slots: tl.tensor,
-    settings: tl.tensor,
-    cutoffs: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    settings += tl.load(slots + tl.program_id(0)) * _NUM_SETTINGS
-    inverse_temperature = tl.load(settings + _INVERSE_TEMPERATURE)
-    top_k, top_p, min_p = tl.load(settings + _TOP_K), tl.load(settings + _TOP_P), tl.load(settings + _MIN_P)
-
-    lows, highs = tl.full((BLOCK,), _INF, tl.float32), tl.full((BLOCK,), -_INF, tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        block = _load_logits(row, first + tl.arange(0, BLOCK), VOCAB)
-        lows, highs = tl.minimum(lows, tl.where(block > -_INF, block, _INF)), tl.maximum(highs, block)
-    cutoff, best = tl.min(lows), tl.max(highs)
-
-    if top_k > 0:
-        cutoff = _bisect(row, cutoff, best, top_k, 0.0, VOCAB, BLOCK)
-    if top_p < 1:
-        mass, _, _ = _split_at(row, cutoff, best, inverse_temperature, VOCAB, BLOCK)
-        cutoff = _bisect(row, cutoff, best, top_p * mass, inverse_temperature, VOCAB, BLOCK)
-    if min_p > 0:
-        cutoff = tl.maximum(cutoff, best + tl.log(min_p) / inverse_temperature)
-    tl.store(cutoffs + tl.program_id(0), cutoff)
-
-
-def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    cutoffs = logits.new_empty(rows)
-    block = min(8192, triton.next_power_of_2(vocab))
-    _find_cutoffs[(rows,)](logits, slots, settings, cutoffs, vocab, block, num_warps=max(1, block // 256))
-    return cutoffs
-
-
-@triton.jit
 def _mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * _MIX_FIRST
     bits = (bits ^ (bits >> 13)) * _MIX_SECOND
@@ -157,8 +73,9 @@ def _best_of_blocks(
     row, block = tl.program_id(0), tl.program_id(1)
     slot = tl.load(slots + row)
     token_ids = block * BLOCK + tl.arange(0, BLOCK)
-    scores = _load_logits(logits + row.to(tl.int64) * VOCAB, token_ids, VOCAB)
     inverse_temperature = tl.load(settings + slot * _NUM_SETTINGS + _INVERSE_TEMPERATURE)
+    wait_for_inputs()
+    scores = load_logits(logits + row.to(tl.int64) * VOCAB, token_ids, VOCAB)
     if inverse_temperature > 0:
         if cutoffs is not None:
             scores = tl.where(scores < tl.load(cutoffs + row), -_INF, scores)
@@ -176,17 +93,20 @@ def _best_of_blocks(
     tl.store(block_tokens + row * tl.num_programs(1) + block, block * BLOCK + index)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=("slots",))
 def _best_of_row(
     block_scores: tl.tensor,
     block_tokens: tl.tensor,
-    tokens: tl.tensor,
+    slots: tl.tensor,
+    newest: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     first, blocks = tl.program_id(0) * COUNT, tl.arange(0, BLOCK)
+    slot = tl.load(slots + tl.program_id(0))
+    wait_for_inputs()
     best = tl.argmax(tl.load(block_scores + first + blocks, blocks < COUNT, other=-_INF), 0)
-    tl.store(tokens + tl.program_id(0), tl.load(block_tokens + first + best))
+    tl.store(newest + slot, tl.load(block_tokens + first + best))
 
 
 def sample(
@@ -196,14 +116,27 @@ def sample(
     settings: Tensor,
     noise_keys: Tensor,
     cutoffs: Tensor | None,
-) -> Tensor:
+    newest: Tensor,
+) -> None:
     rows, vocab = logits.shape
     count = triton.cdiv(vocab, _BLOCK)
     scores = logits.new_empty(rows, count)
     candidates = logits.new_empty(rows, count, dtype=torch.int32)
-    tokens = candidates.new_empty(rows)
+    early = card_of(logits.device).starts_early
     _best_of_blocks[(rows, count)](
-        logits, slots, lengths, settings, noise_keys, cutoffs, scores, candidates, vocab, _BLOCK, num_warps=8
+        logits,
+        slots,
+        lengths,
+        settings,
+        noise_keys,
+        cutoffs,
+        scores,
+        candidates,
+        vocab,
+        _BLOCK,
+        num_warps=8,
+        launch_pdl=early,
     )
-    _best_of_row[(rows,)](scores, candidates, tokens, count, triton.next_power_of_2(count), num_warps=1)
-    return tokens
+    _best_of_row[(rows,)](
+        scores, candidates, slots, newest, count, triton.next_power_of_2(count), num_warps=1, launch_pdl=early
+    )

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from minisgl_kernels.decode import SharedPrefixes
 from minisgl_kernels.rows import PagedRows
 
 
@@ -30,6 +31,7 @@ class Rows:
     starts: list[int]
     page_size: int
     in_graph: bool = False  # the tensors will hold other rows at each replay
+    shared: SharedPrefixes | None = None  # a backend may use this to read less
 
     @property
     def tokens(self) -> slice:
@@ -53,6 +55,7 @@ class AttentionBackend(Protocol):
 
     name: str
     works_in_graphs: bool = True  # whether `plan_decode` and its result can be captured
+    plans_on_device: bool = False  # it needs no row's size on the host, so prefill can be captured too
 
     def plan_decode(self, rows: Rows) -> Attend: ...
 

@@ -26,12 +26,12 @@ def flash_attn_backend(shape: AttentionShape) -> AttentionBackend:
     if card_generation(shape) == 9 and (library := _installed("flash_attn_interface")):
         return FlashAttention3(library)
     if library := _installed("flash_attn"):
-        return FlashAttention2(library)
+        return FlashAttention2(shape, library)
     logger.warning(
         "flash-attn is not installed (%s), so PyTorch's FlashAttention does prefill and Triton does decode",
         _INSTALL,
     )
-    return BundledFlashAttention()
+    return BundledFlashAttention(shape)
 
 
 class FlashAttention3(AttentionBackend):
@@ -66,6 +66,7 @@ class BundledFlashAttention(TritonBackend):
     """PyTorch's copy can't read pages, so a prefill gathers its rows' KV first."""
 
     name = "fa (PyTorch's prefill, Triton's decode)"
+    plans_on_device = False
 
     def scratch_tokens(self, context: int) -> int:
         return max(context, _GATHERED_TOKENS)
@@ -97,7 +98,8 @@ class BundledFlashAttention(TritonBackend):
 class FlashAttention2(BundledFlashAttention):
     name = "fa (FlashAttention-2)"
 
-    def __init__(self, library: ModuleType) -> None:
+    def __init__(self, shape: AttentionShape, library: ModuleType) -> None:
+        super().__init__(shape)
         self.library = library
 
     def page_size_for(self, wanted: int, decoding: bool) -> int:

@@ -52,4 +52,4 @@ def _make_backend(name: str, shape: AttentionShape, does_prefill: bool) -> Atten
             return FlashInferBackend(shape)
         case "trtllm":
             return TrtllmBackend(shape, does_prefill)
-    return TritonBackend()
+    return TritonBackend(shape)

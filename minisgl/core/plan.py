@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from minisgl.core.sampling_params import SamplingParams
 
+MAX_SHARED_PREFIXES = 8  # in one step
+
 
 class Capacity(Struct, frozen=True, tag=True):
     """What a worker can hold. It reports this once, when it is ready."""
@@ -13,7 +15,7 @@ class Capacity(Struct, frozen=True, tag=True):
     num_slots: int
     max_seq_len: int  # never more than the pool holds
     max_prefill_tokens: int  # prompt tokens in one step
-    max_mixed_prefill_tokens: int  # the same, while streams wait for that step
+    max_mixed_step_tokens: int  # all the tokens of a step that streams wait for
 
 
 class Join(Struct):
@@ -35,6 +37,13 @@ class PageWrite(Struct, array_like=True):
     pages: list[int]
 
 
+class SharedPrefix(Struct):
+    """Decode rows whose first `length` tokens are in the same pages."""
+
+    length: int
+    rows: list[int]
+
+
 class StepPlan(Struct, tag=True):
     """One forward pass, as columns with an entry for each row.
 
@@ -50,6 +59,7 @@ class StepPlan(Struct, tag=True):
     num_sampled: int = 0  # rows after these are in mid-prompt, and yield no token
     joins: list[Join] = []
     page_writes: list[PageWrite] = []
+    shared_prefixes: list[SharedPrefix] = []
 
 
 class StepResult(Struct, tag=True):

@@ -7,6 +7,7 @@ from minisgl.attention.backend import AttentionShape
 from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.batch import Batch
 from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
+from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
 from minisgl_kernels.rope import rotate_and_cache
 
@@ -49,12 +50,12 @@ class Attention(nn.Module):
         self.cache_layout = {"keys": cell, "values": cell}
         self.cache: dict[str, Tensor] = {}
 
-    def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+    def forward(self, inputs: Normed, residual: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         keys, values = self.cache["keys"], self.cache["values"]
         queries = rotate_and_cache(
-            self.qkv(hidden), cos_sin, keys, values, batch.cells, self.q_norm, self.k_norm, self.eps
+            self.qkv(inputs), cos_sin, keys, values, batch.cells, self.q_norm, self.k_norm, self.eps
         )
         attended = torch.empty_like(queries)
         for attend in batch.attends:
             attend(queries, keys, values, attended, window=self.window)
-        return self.output(attended.flatten(1))
+        return self.output(attended.flatten(1), residual)

@@ -1,9 +1,10 @@
 """Products with a weight. A column-parallel one feeds a row-parallel one, so a pair needs one sum."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
+from minisgl_kernels.linear import linear
 
 
 class ColumnParallelLinear(nn.Module):
@@ -21,8 +22,8 @@ class ColumnParallelLinear(nn.Module):
         biases = [Piece(f"{name}.bias", (size,), share) for name, size, share in parts]
         self.bias = placement.weight(*biases) if bias else None
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return F.linear(inputs, self.weight, self.bias)
+    def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
+        return linear(inputs.hidden, self.weight, self.bias, inputs.norm, gated)
 
 
 class RowParallelLinear(nn.Module):
@@ -34,5 +35,8 @@ class RowParallelLinear(nn.Module):
         self.weight = placement.weight(Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1))
         self.bias = placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.group.sum(F.linear(inputs, self.weight, self.bias))
+    def forward(self, inputs: Tensor, residual: Tensor) -> Tensor:
+        """Adds to `residual` in place. Only the first rank keeps what was there, so the sum has it once."""
+        return self.group.sum(
+            linear(inputs, self.weight, self.bias, out=residual, accumulate=not self.group.rank)
+        )

@@ -2,8 +2,8 @@ from torch import Tensor, nn
 
 from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
+from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Placement
-from minisgl_kernels.activation import silu_and_multiply
 
 
 class GatedMLP(nn.Module):
@@ -15,5 +15,5 @@ class GatedMLP(nn.Module):
             f"{name}.down_proj", spec.mlp_size, spec.hidden_size, spec.mlp_bias, placement
         )
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down(silu_and_multiply(self.gate_up(hidden)))
+    def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
+        return self.down(self.gate_up(inputs, gated=True), residual)

@@ -1,11 +1,14 @@
 import inspect
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from minisgl.core.model_spec import Experts
+from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
 from minisgl_kernels.experts import route, run_experts
+from minisgl_kernels.linear import linear
+from minisgl_kernels.norm import rms_norm
 
 
 class MixtureOfExperts(nn.Module):
@@ -33,11 +36,14 @@ class MixtureOfExperts(nn.Module):
         self.route = route if placement.fused_moe else inspect.unwrap(route)
         self.run_experts = run_experts if placement.fused_moe else inspect.unwrap(run_experts)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        choices, weights = self.route(
-            F.linear(hidden, self.router), self.experts.per_token, self.experts.renormalise
+    def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
+        hidden, experts = rms_norm(inputs.hidden, *inputs.norm), self.experts
+        logits = linear(
+            hidden, self.router, out=hidden.new_empty(len(hidden), experts.count, dtype=torch.float32)
         )
-        gate_up, down = (
-            weight.unflatten(0, (self.experts.count, -1)) for weight in (self.gate_up, self.down)
-        )
-        return self.group.sum(self.run_experts(hidden, gate_up, down, choices, weights))
+        choices, weights = self.route(logits, experts.per_token, experts.renormalise)
+        gate_up, down = (weight.unflatten(0, (experts.count, -1)) for weight in (self.gate_up, self.down))
+        if self.group.rank:
+            residual.zero_()  # so that the sum has it once
+        self.run_experts(hidden, gate_up, down, choices, weights, residual)
+        return self.group.sum(residual)

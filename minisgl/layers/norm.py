@@ -1,7 +1,16 @@
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from minisgl.layers.weights import Piece, Placement
-from minisgl_kernels.norm import rms_norm
+from minisgl_kernels.norm import Norm
+
+
+class Normed(NamedTuple):
+    """A norm that is yet to be computed, so that the product after it can do both in one kernel."""
+
+    hidden: Tensor
+    norm: Norm
 
 
 class RMSNorm(nn.Module):
@@ -10,5 +19,5 @@ class RMSNorm(nn.Module):
         self.weight = placement.weight(Piece(f"{name}.weight", (size,)))
         self.eps = eps
 
-    def forward(self, hidden: Tensor, update: Tensor | None) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps, update)
+    def forward(self, hidden: Tensor) -> Normed:
+        return Normed(hidden, Norm(self.weight, self.eps))

@@ -1,9 +1,10 @@
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minisgl.core.model_spec import ModelSpec
+from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
+from minisgl_kernels.linear import linear
 
 
 class VocabularyMatrix(nn.Module):
@@ -24,12 +25,14 @@ class VocabularyMatrix(nn.Module):
         held = rows.clamp(0, len(self.tokens) - 1)
         return self.group.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, inputs: Normed, out: Tensor) -> None:
         """Of the whole vocabulary, in float32. Every rank gets the same bits, and so samples the same."""
-        if hidden.is_cuda and hidden.dtype != torch.float32:
-            logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)
-        else:
-            logits = F.linear(hidden, self.weight).float()
+        if self.group.size == 1:
+            linear(inputs.hidden, self.weight, norm=inputs.norm, out=out)
+            return
+        ours = linear(
+            inputs.hidden, self.weight, norm=inputs.norm, out=out.new_empty(len(out), len(self.tokens))
+        )
         if padding := self.padded_share - len(self.tokens):
-            logits = F.pad(logits, (0, padding))
-        return self.group.join_columns(logits)[:, : self.vocab_size].contiguous()
+            ours = F.pad(ours, (0, padding))
+        out.copy_(self.group.join_columns(ours)[:, : self.vocab_size])

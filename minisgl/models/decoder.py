@@ -30,10 +30,9 @@ class Block(nn.Module):
             else GatedMLP(f"{name}.mlp", spec, placement)
         )
 
-    def forward(self, hidden: Tensor, update: Tensor | None, cos_sin: Tensor, batch: Batch) -> Tensor:
-        """Each norm first adds the last `update` to the residual stream `hidden`, which saves a kernel."""
-        update = self.attention(self.attention_norm(hidden, update), cos_sin, batch)
-        return self.mlp(self.mlp_norm(hidden, update))
+    def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        hidden = self.attention(self.attention_norm(hidden), hidden, cos_sin, batch)
+        return self.mlp(self.mlp_norm(hidden), hidden)
 
 
 class Decoder(nn.Module):
@@ -46,12 +45,15 @@ class Decoder(nn.Module):
         self.head = self.embedding if spec.tied_embeddings else VocabularyMatrix(HEAD, spec, placement)
 
     def forward(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token. `head.logits` is left for the few that are sampled."""
-        hidden, update = self.embedding.embed(batch.token_ids), None
+        """The last hidden state of every token. `logits` is left for the few that are sampled."""
+        hidden = self.embedding.embed(batch.token_ids)
         cos_sin = self.rope(batch.positions)
         for block in self.blocks:
-            update = block(hidden, update, cos_sin, batch)
-        return self.norm(hidden, update)
+            hidden = block(hidden, cos_sin, batch)
+        return hidden
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        self.head.logits(self.norm(hidden), out)
 
     def attention_layers(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]

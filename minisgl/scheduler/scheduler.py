@@ -7,6 +7,7 @@ from minisgl.core.messages import Admitted, FinishReason, Rejected, Request, Tok
 from minisgl.core.plan import Capacity, Join, PageWrite, StepPlan, StepResult
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, Sequence
+from minisgl.scheduler.shared_prefixes import find_shared_prefixes
 
 
 @dataclass
@@ -66,8 +67,9 @@ class Scheduler:
         for lease in list(self.running.values()):
             if lease.decoding and not lease.released and self._make_room_to_decode(lease):
                 add_row(lease, 1)
+        plan.shared_prefixes = find_shared_prefixes(leases, self.capacity.page_size)
 
-        budget = self.capacity.max_mixed_prefill_tokens if leases else self.capacity.max_prefill_tokens
+        budget = self._prefill_budget(len(leases))
         while budget and (prefilling := self._mid_prompt() or self._admit(plan)):
             count = min(budget, len(prefilling.sequence.tokens) - prefilling.num_planned_tokens)
             add_row(prefilling, count)
@@ -122,6 +124,13 @@ class Scheduler:
                 return False
         lease.pages += self.pool.take(1)
         return True
+
+    def _prefill_budget(self, num_decodes: int) -> int:
+        """Streams wait for the whole step, so it is kept short. Prompts still get at least half of it."""
+        if not num_decodes:
+            return self.capacity.max_prefill_tokens
+        limit = self.capacity.max_mixed_step_tokens
+        return limit - min(num_decodes, limit // 2)
 
     def _mid_prompt(self) -> Lease | None:
         youngest = next(reversed(self.running.values()), None)

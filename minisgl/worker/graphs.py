@@ -1,64 +1,90 @@
-"""CUDA graphs for steps of decodes only, which are too short to launch kernel by kernel."""
+"""CUDA graphs for the steps that are too short to launch kernel by kernel."""
 
 import bisect
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from minisgl.console import progress
-from minisgl.core.plan import StepPlan
+from minisgl.core.plan import Capacity, StepPlan
 from minisgl.worker.device import stage, upload
-from minisgl.worker.runner import Runner
-from minisgl.worker.slots import StepLayout
-from minisgl_kernels.rows import PagedRows
+from minisgl.worker.layout import StepSize, lay_out, pack, unpack
+from minisgl.worker.runner import Runner, Step
+from minisgl.worker.sampler import Sampler
+
+Replay = Callable[[], None]
+
+_PREFILL_ROWS = 32  # a step with more prompts than this is launched kernel by kernel
 
 
-def bucket_sizes(max_rows: int) -> list[int]:
-    """Close enough that padding wastes little, and few enough to capture in a second or two."""
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, max_rows, 32)]
-    return [size for size in sizes if size < max_rows] + [max_rows] if max_rows else []
+def graph_sizes(capacity: Capacity, max_decodes: int, mixed: bool) -> list[StepSize]:
+    """Close enough that padding wastes little, and few enough to capture in a few seconds."""
+    if not max_decodes:
+        return []
+    rows = _up_to(max_decodes, 1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, max_decodes, 32))
+    sizes = [StepSize(count, count, 0, count, False) for count in rows]
+    if mixed:
+        steps = (*range(16, 64, 16), *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 128))
+        for tokens in _up_to(capacity.max_mixed_step_tokens, *steps):
+            decodes, prefills = min(tokens, max_decodes), min(tokens, capacity.num_slots, _PREFILL_ROWS)
+            sampled = min(tokens, decodes + prefills, capacity.num_slots)
+            sizes.append(StepSize(tokens, decodes, prefills, sampled, decodes > 1))
+    return sorted(sizes)
 
 
-class DecodeGraph:
-    """The forward pass for one number of rows. It reads them from a buffer that never moves."""
+class StepGraph:
+    """Two graphs for one size, since some requests need their logits changed in between."""
 
-    def __init__(self, runner: Runner, size: int, pool: Any, stream: torch.cuda.Stream) -> None:
-        self.runner = runner
-        self.size = size
-        layout = StepLayout.padded(StepPlan(), size, runner.tables.spare_slot)
-        self.packed = upload(layout.pack(), stream.device)
-        tokens, self.rows = layout.unpack(self.packed, runner.tables.page_table)
-        self._prepare(layout)
-        # This compiles what the size needs, which a capture can't.
-        runner.forward(tokens, self.rows, runner.plan_attention(layout, self.rows))
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, pool, stream):
-            self.hidden = runner.forward(tokens, self.rows, runner.plan_attention(layout, self.rows))
+    def __init__(
+        self, runner: Runner, sampler: Sampler, size: StepSize, capture: Callable[[Replay], Replay]
+    ) -> None:
+        self.runner, self.size = runner, size
+        host = lay_out(StepPlan(), size, runner.tables.spare_slot)
+        self.packed = upload(pack(host), runner.logits.device)  # the graphs read it, so it never moves
+        self.columns = unpack(self.packed, host)
+        step = self.load(StepPlan())
+        self.forward = capture(lambda: runner.forward(step))
+        self.draw = capture(lambda: sampler.draw(runner.logits, self.columns, may_filter=True))
 
-    def replay(self, plan: StepPlan) -> tuple[Tensor, PagedRows]:
-        layout = StepLayout.padded(plan, self.size, self.runner.tables.spare_slot)
-        self.packed.copy_(stage(layout.pack(), self.packed.device), non_blocking=True)
-        self._prepare(layout)
-        self.graph.replay()
-        return self.hidden, self.rows
-
-    def _prepare(self, layout: StepLayout) -> None:
-        self.runner.decode.prepare_graph(layout.part(self.rows, 0, self.size, self.runner.tables.page_size))
+    def load(self, plan: StepPlan) -> Step:
+        step = Step(
+            self.size, lay_out(plan, self.size, self.runner.tables.spare_slot), self.columns, in_graph=True
+        )
+        self.packed.copy_(stage(pack(step.host), self.packed.device), non_blocking=True)
+        if not (backend := self.runner.backends.decode).plans_on_device:
+            backend.prepare_graph(self.runner.decode_rows(step))
+        return step
 
 
-class DecodeGraphs:
-    def __init__(self, runner: Runner, max_rows: int) -> None:
-        self.sizes = bucket_sizes(max_rows)
-        self.graphs: dict[int, DecodeGraph] = {}
-        if self.sizes:
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+class StepGraphs:
+    def __init__(self, runner: Runner, sampler: Sampler, sizes: list[StepSize]) -> None:
+        self.graphs: list[StepGraph] = []
+        if sizes:
+            capture = _Capturer()
             # Largest first: the others then fit in the memory that it took.
-            for size in progress(self.sizes[::-1], "Capturing CUDA graphs"):
-                self.graphs[size] = DecodeGraph(runner, size, pool, stream)
+            for size in progress(sizes[::-1], "Capturing CUDA graphs"):
+                self.graphs.insert(0, StepGraph(runner, sampler, size, capture))
+        self.tokens = [size.tokens for size in sizes]
+        self.can_share = any(size.shares_prefixes for size in sizes)
 
-    def find(self, plan: StepPlan) -> DecodeGraph | None:
-        index = bisect.bisect_left(self.sizes, len(plan.slots))
-        if plan.prompt_tokens or index == len(self.sizes):
-            return None
-        return self.graphs[self.sizes[index]]
+    def find(self, size: StepSize) -> StepGraph | None:
+        """The smallest that holds the step."""
+        size = size if self.can_share else size._replace(shares_prefixes=False)
+        large_enough = self.graphs[bisect.bisect_left(self.tokens, size.tokens) :]
+        return next((graph for graph in large_enough if graph.size.holds(size)), None)
+
+
+class _Capturer:
+    def __init__(self) -> None:
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, launch: Replay) -> Replay:
+        launch()  # compiles what it needs, which a capture can't
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self.pool, self.stream):
+            launch()
+        return graph.replay
+
+
+def _up_to(limit: int, *sizes: int) -> list[int]:
+    return [size for size in sizes if size < limit] + [limit]

@@ -19,10 +19,10 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 _MAX_CELLS = 2**31 - 1  # they are numbered in int32
-# Prompt tokens in a step that streams wait for: some tens of milliseconds on a GPU, or a second on a CPU.
-_MIXED_PREFILL_TOKENS_GPU, _MIXED_PREFILL_TOKENS_CPU = 2048, 256
+# Tokens in a step that streams wait for: some tens of milliseconds on a GPU, or a second on a CPU.
+_MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
-_WORKSPACE_BYTES = GIB // 4  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
+_WORKSPACE_BYTES = GIB // 2  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def plan_memory(
     context = config.max_seq_len_override or spec.max_positions
     slots, page_size = config.max_running_requests, backends.page_size
     prefill_tokens = min(config.max_prefill_length, slots * context)
+    mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
@@ -60,10 +61,11 @@ def plan_memory(
         for buffer in layer.cache_layout.values()
     )
     table_width = -(-min(context, memory // token_bytes) // page_size)
+    graph_tokens = max(graph_rows, mixed_tokens) if graph_rows else 0
     scratch_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
     buffer_bytes = (
         4 * slots * (table_width + spec.vocab_size)  # the page table and the penalties' token counts
-        + _activation_bytes(spec, placement) * (prefill_tokens + slots + graph_rows)
+        + _activation_bytes(spec, placement) * (prefill_tokens + slots + graph_tokens)
         + 4 * slots * spec.vocab_size * (1 if placement.group.size == 1 else 4)  # logits, and their gathering
         + token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
         + (_WORKSPACE_BYTES if on_gpu else 0)
@@ -90,7 +92,6 @@ def plan_memory(
             "see --num-pages, --max-prefill-length, --max-running-requests, --dtype and --tp"
         )
 
-    mixed_tokens = min(prefill_tokens, _MIXED_PREFILL_TOKENS_GPU if on_gpu else _MIXED_PREFILL_TOKENS_CPU)
     context = _served_context(context, spec.max_positions, num_pages * page_size)
     capacity = Capacity(num_pages, page_size, slots, context, prefill_tokens, mixed_tokens)
     return MemoryPlan(capacity, graph_rows, weight_bytes, kv_bytes, buffer_bytes)

@@ -1,5 +1,6 @@
 """Each slot's sampling settings, and the way from logits to tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor
 from minisgl.core import SamplingParams
 from minisgl.core.plan import Join, StepPlan
 from minisgl.worker.device import stage, upload
-from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, find_cutoffs, sample
+from minisgl.worker.layout import Columns
+from minisgl_kernels.cutoffs import find_cutoffs
+from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e20  # its inverse must stay above zero in float32
@@ -27,15 +30,16 @@ class _Bias:
 class Sampler:
     """The host knows which slots use a feature, so a step pays only for those that its rows use."""
 
-    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
-        self.device = device
-        self.vocab_size = vocab_size
-        self.host_settings = np.zeros((num_slots, len(Setting)), dtype=np.float32)
+    def __init__(self, newest: Tensor, vocab_size: int) -> None:
+        """`newest` has a token for each slot, the spare one included."""
+        self.newest, self.vocab_size = newest, vocab_size
+        self.device, num_slots = newest.device, len(newest)
+        self.host_settings = np.array([_settings(SamplingParams(), vocab_size)] * num_slots, dtype=np.float32)
         self.host_noise_keys = np.zeros(num_slots, dtype=np.uint64)
-        self.settings = torch.zeros(num_slots, len(Setting), dtype=torch.float32, device=device)
-        self.noise_keys = torch.zeros(num_slots, 2, dtype=torch.int32, device=device)
+        self.settings = upload(self.host_settings, self.device)
+        self.noise_keys = newest.new_zeros(num_slots, 2)
         # Cleared when a penalised sequence joins. For any other, neutral settings make it harmless.
-        self.token_counts = torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device)
+        self.token_counts = newest.new_empty(num_slots, vocab_size)
         self.filtered: set[int] = set()
         self.penalised: set[int] = set()
         self.biases: dict[int, list[_Bias]] = {}
@@ -60,19 +64,27 @@ class Sampler:
             halves = self.host_noise_keys.view(np.int32).reshape(-1, 2)
             self.noise_keys.copy_(stage(halves, self.device), non_blocking=True)
 
-    def sample(self, logits: Tensor, plan: StepPlan, slots: Tensor, lengths: Tensor) -> Tensor:
-        """A token for each sampled row of the plan. `slots` and `lengths` are its columns on the device."""
+    def sample(
+        self, logits: Tensor, plan: StepPlan, columns: Columns[Tensor], draw: Callable[[], None] | None
+    ) -> None:
+        """Leaves a token in `newest` for each sampled row. `draw` is a graph of our method of that name."""
         host_slots = plan.slots[: plan.num_sampled]
-        penalised = not self.penalised.isdisjoint(host_slots)
-        if penalised:
-            apply_penalties(logits, slots, self.settings, self.token_counts)
+        if penalised := not self.penalised.isdisjoint(host_slots):
+            slots = columns.sampled_slots[: plan.num_sampled]
+            apply_penalties(logits[: plan.num_sampled], slots, self.settings, self.token_counts)
         if not self.biases.keys().isdisjoint(host_slots):
             self._add_biases(logits, host_slots, plan.lengths)
-        cutoffs = None if self.filtered.isdisjoint(host_slots) else find_cutoffs(logits, slots, self.settings)
-        tokens = sample(logits, slots, lengths, self.settings, self.noise_keys, cutoffs)
+        if draw:
+            draw()
+        else:
+            self.draw(logits, columns, may_filter=not self.filtered.isdisjoint(host_slots))
         if penalised:
-            self.token_counts[slots, tokens] += IN_OUTPUT
-        return tokens
+            self.token_counts[slots, self.newest[slots]] += IN_OUTPUT
+
+    def draw(self, logits: Tensor, columns: Columns[Tensor], may_filter: bool) -> None:
+        slots, logits = columns.sampled_slots, logits[: len(columns.sampled_slots)]
+        cutoffs = find_cutoffs(logits, slots, self.settings) if may_filter else None
+        sample(logits, slots, columns.sampled_lengths, self.settings, self.noise_keys, cutoffs, self.newest)
 
     def _count_history(self, join: Join) -> None:
         history = upload(join.history, self.device).long()

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from minisgl.attention import long_prompts
 from minisgl.core import SamplingParams
-from minisgl.core.plan import Capacity, Join, StepPlan
+from minisgl.core.plan import Capacity, Join, SharedPrefix, StepPlan
 
 
 def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
@@ -15,9 +18,16 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     while (left := capacity.max_prefill_tokens - sum(counts)) and len(counts) < capacity.num_slots:
         counts.append(min(left, capacity.max_seq_len))
     yield _step(capacity.num_slots - len(counts), counts, elaborate)  # the largest
-    yield _step(capacity.num_slots, [], plain)
-    yield _step(1, [], plain)
-    yield _step(0, [1], plain)
+    longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
+    for length in long_prompts.LENGTHS:
+        if length <= longest:
+            yield _step(0, [length], plain)
+    # Kernels are tiled by the size of their step, and each tiling is compiled apart.
+    for count in (2**power for power in range(10)):
+        rows = min(count, capacity.num_slots)
+        yield _step(rows, [], plain)
+        yield replace(_step(rows, [], plain), shared_prefixes=[SharedPrefix(0, [0])])
+        yield _step(0, [min(count, longest)], plain)
 
 
 def _step(num_decodes: int, prompt_counts: list[int], params: SamplingParams) -> StepPlan:

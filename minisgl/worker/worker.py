@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections import deque
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +17,21 @@ from minisgl.layers.attention import attention_shape
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import WeightFiles, fill_at_random
 from minisgl.worker.device import choose_placement, upload
-from minisgl.worker.graphs import DecodeGraphs
+from minisgl.worker.graphs import StepGraphs, graph_sizes
+from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.memory import allocate_cache, plan_memory
-from minisgl.worker.runner import Runner
+from minisgl.worker.runner import Runner, Step
 from minisgl.worker.sampler import Sampler
-from minisgl.worker.slots import SlotTables, StepLayout
+from minisgl.worker.slots import SlotTables
 from minisgl.worker.warm_up import warm_up_plans
-from minisgl_kernels.rows import PagedRows
 
 logger = logging.getLogger(__name__)
+
+
+class _Launched(NamedTuple):
+    sampled_slots: list[int]
+    newest: Tensor
+    event: torch.cuda.Event | None
 
 
 class Worker:
@@ -56,11 +63,14 @@ class Worker:
             files.load(self.model)
         allocate_cache(self.model, capacity, self.device)
         self.tables = SlotTables(capacity, self.device)
-        self.sampler = Sampler(capacity.num_slots, spec.vocab_size, self.device)
-        self.runner = Runner(self.model, self.tables, prefill, decode)
-        self.in_flight: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
+        self.sampler = Sampler(self.tables.newest, spec.vocab_size)
+        logits = torch.empty(capacity.num_slots, spec.vocab_size, dtype=torch.float32, device=self.device)
+        self.runner = Runner(self.model, self.tables, backends, logits)
+        self.in_flight: deque[_Launched] = deque()
         capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
-        self.graphs = DecodeGraphs(self.runner, self.memory.max_graph_rows if capturable else 0)
+        mixed = prefill.plans_on_device and decode.plans_on_device
+        sizes = graph_sizes(capacity, self.memory.max_graph_rows if capturable else 0, mixed)
+        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
         if self.device.type == "cuda":
             logger.info("Compiling kernels and trying the largest step")
             for plan in warm_up_plans(capacity):
@@ -72,39 +82,32 @@ class Worker:
     def submit(self, plan: StepPlan) -> None:
         self.tables.write_pages(plan.page_writes)
         self.sampler.admit(plan.joins)
-        hidden, rows = self._forward(plan)
-        tokens = self._sample(plan, hidden, rows) if plan.num_sampled else self.tables.newest[:0]
+        size = StepSize.of(plan)
+        if graph := self.graphs.find(size):
+            step = graph.load(plan)
+            graph.forward()
+        else:
+            host = lay_out(plan, size, self.tables.spare_slot)
+            step = Step(size, host, unpack(upload(pack(host), self.device), host))
+            self.runner.forward(step)
+        if plan.num_sampled:
+            self.sampler.sample(self.runner.logits, plan, step.device, graph.draw if graph else None)
         # The copy lands in pinned memory, and is valid once the event has passed.
-        tokens = tokens.to("cpu", non_blocking=True)
+        newest = self.tables.newest.to("cpu", non_blocking=True, copy=True)
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append((tokens, event))
+        self.in_flight.append(_Launched(plan.slots[: plan.num_sampled], newest, event))
 
     def has_result(self) -> bool:
         """Whether `collect` would return at once."""
-        return bool(self.in_flight) and ((event := self.in_flight[0][1]) is None or event.query())
+        return bool(self.in_flight) and ((event := self.in_flight[0].event) is None or event.query())
 
     def collect(self) -> StepResult:
         """The result of the oldest plan."""
-        tokens, event = self.in_flight.popleft()
+        slots, newest, event = self.in_flight.popleft()
         if event is not None:
             event.synchronize()
-        return StepResult([[token] for token in tokens.tolist()])
+        return StepResult(newest.numpy()[slots, None].tolist())
 
     def drain(self) -> None:
         while self.in_flight:
             self.collect()
-
-    def _forward(self, plan: StepPlan) -> tuple[Tensor, PagedRows]:
-        if graph := self.graphs.find(plan):
-            return graph.replay(plan)
-        layout = StepLayout.of(plan)
-        tokens, rows = layout.unpack(upload(layout.pack(), self.device), self.tables.page_table)
-        return self.runner.forward(tokens, rows, self.runner.plan_attention(layout, rows)), rows
-
-    def _sample(self, plan: StepPlan, hidden: Tensor, rows: PagedRows) -> Tensor:
-        count = plan.num_sampled
-        last_of_rows = hidden[rows.starts[1 : count + 1] - 1] if plan.prompt_tokens else hidden[:count]
-        slots = rows.slots[:count]
-        tokens = self.sampler.sample(self.model.head.logits(last_of_rows), plan, slots, rows.lengths[:count])
-        self.tables.newest[slots] = tokens
-        return tokens

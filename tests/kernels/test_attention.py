@@ -1,9 +1,12 @@
+import itertools
+
 import pytest
 import torch
 
-from minisgl_kernels.attention import decode_attention, prefill_attention
+from minisgl_kernels.decode import SharedPrefixes, decode_attention, schedule_decode
+from minisgl_kernels.prefill import prefill_attention
 from minisgl_kernels.rows import cells_of
-from tests.kernels.twins import assert_close, scattered_rows, twins
+from tests.kernels.twins import assert_close, ints, scattered_rows, twins
 
 shapes = pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "page_size", "window"),
@@ -11,44 +14,87 @@ shapes = pytest.mark.parametrize(
 )
 
 
-def check(kernel, dtype, counts, lengths, heads, kv_heads, dim, page_size, window, first_row=0):
+def check(
+    dtype, counts, lengths, heads, kv_heads, dim, page_size, window, first_row=0, attend=None, groups=()
+):
     rows, num_pages = scattered_rows(counts, lengths, page_size)
+    for shared, (leader, *others) in groups:
+        num_shared = -(-shared // page_size)
+        rows.page_table[rows.slots[others], :num_shared] = rows.page_table[
+            rows.slots[leader], :num_shared
+        ].clone()
     # Cells that belong to no row hold NaN, so a read of one shows even if its weight is zero.
     caches = torch.full((2, num_pages * page_size, kv_heads, dim), torch.nan, dtype=dtype)
     for slot, length in zip(rows.slots, lengths, strict=True):
         cells = cells_of(rows.page_table, slot, torch.arange(length), page_size)
         caches[:, cells] = torch.randn(2, length, kv_heads, dim, dtype=dtype)
     keys, values = caches.view(2, num_pages, page_size, kv_heads, dim)
-    queries = 2 * torch.randn(sum(counts), heads, dim, dtype=dtype)
+    queries = 2 * torch.randn(sum(counts) + 3, heads, dim, dtype=dtype)
     rows = type(rows)(rows.page_table, *(column[first_row:] for column in rows[1:]))
 
-    reference, triton = twins(kernel)
+    reference, triton = twins(prefill_attention)
     expected, actual = torch.full_like(queries, 7).float(), torch.full_like(queries, 7)
     reference(queries.float(), keys.float(), values.float(), expected, rows, window)
-    triton(queries, keys, values, actual, rows, window)
+    (attend or triton)(queries, keys, values, actual, rows, window)
     assert_close(actual, expected)
+
+
+def check_decode(dtype, lengths, *shape, stretches=5, groups=()):
+    shared = None
+    if groups:
+        members = [row for _, rows in groups for row in rows]
+        starts = itertools.accumulate([len(rows) for _, rows in groups] + [0, 0], initial=0)
+        by_row = {row: length for length, rows in groups for row in rows}
+        shared = SharedPrefixes(
+            ints([by_row.get(row, 0) for row in range(len(lengths))]), ints(members), ints([*starts])
+        )
+
+    def attend(queries, keys, values, out, rows, window):
+        expected, schedule = (
+            twin(rows.lengths, shared and shared.lengths, window, stretches)
+            for twin in twins(schedule_decode)
+        )
+        assert [part.tolist() for part in schedule] == [part.tolist() for part in expected]
+        twins(decode_attention)[1](queries, keys, values, out, rows, window, schedule, shared)
+
+    check(dtype, [min(length, 1) for length in lengths], lengths, *shape, attend=attend, groups=groups)
 
 
 @shapes
 def test_prefill_with_cached_prefixes_and_uneven_rows(dtype, heads, kv_heads, dim, page_size, window):
-    counts, lengths = [70, 1, 33, 64, 2], [70, 130, 200, 64, 2]
-    check(prefill_attention, dtype, counts, lengths, heads, kv_heads, dim, page_size, window)
+    counts, lengths = [70, 1, 33, 64, 2, 0], [70, 130, 200, 64, 2, 0]
+    check(dtype, counts, lengths, heads, kv_heads, dim, page_size, window)
 
 
 def test_prefill_leaves_the_decode_rows_before_it_alone(dtype):
     counts, lengths = [1] * 70 + [20, 9], [5] * 70 + [40, 9]
-    check(prefill_attention, dtype, counts, lengths, 4, 2, 128, 16, None, first_row=70)
+    check(dtype, counts, lengths, 4, 2, 128, 16, None, first_row=70)
 
 
 @shapes
-@pytest.mark.parametrize("lengths", [[1], [333], [64, 65], [1, 2, 63, 64, 65, 129, 17, 5, 90]])
+@pytest.mark.parametrize("lengths", [[1], [333], [64, 65, 0, 0], [1, 2, 63, 64, 65, 129, 17, 5, 90]])
 def test_decode(dtype, lengths, heads, kv_heads, dim, page_size, window):
-    check(decode_attention, dtype, [1] * len(lengths), lengths, heads, kv_heads, dim, page_size, window)
+    check_decode(dtype, lengths, heads, kv_heads, dim, page_size, window)
+
+
+def test_decode_with_more_parts_or_rows_than_a_tile_holds(dtype):
+    check_decode(dtype, [1300, 3], 2, 1, 16, 16, None, stretches=40)
+    check_decode(dtype, [2] * 260, 1, 1, 16, 16, None, stretches=3)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "page_size"), [(4, 2, 128, 16), (21, 1, 80, 3)])
+def test_decode_with_shared_prefixes(dtype, heads, kv_heads, dim, page_size):
+    groups = [(192, [5, 0, 3, 6]), (64, [1, 4])]
+    check_decode(
+        dtype, [193, 65, 90, 300, 200, 210, 256, 0], heads, kv_heads, dim, page_size, None, groups=groups
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 def test_sizes_that_fill_a_gpu():
-    lengths = torch.randint(1, 3000, (200,)).tolist()
-    check(decode_attention, torch.bfloat16, [1] * 200, lengths, 32, 8, 128, 16, None)
-    check(decode_attention, torch.bfloat16, [1], [40_000], 32, 8, 128, 16, None)
-    check(prefill_attention, torch.bfloat16, [4000, 300, 1], [4000, 9000, 77], 32, 8, 128, 16, None)
+    shape = (32, 8, 128, 16, None)
+    check_decode(torch.bfloat16, torch.randint(1, 3000, (200,)).tolist(), *shape, stretches=66)
+    check_decode(torch.bfloat16, [40_000], *shape, stretches=16)
+    lengths = torch.randint(2049, 2500, (100,)).tolist()
+    check_decode(torch.bfloat16, lengths, *shape, stretches=66, groups=[(2048, list(range(90)))])
+    check(torch.bfloat16, [4000, 300, 1], [4000, 9000, 77], *shape)

@@ -9,18 +9,10 @@ from tests.kernels.twins import assert_close, scattered_rows, twins
 
 
 @pytest.mark.parametrize("width", [24, 576, 5120])
-@pytest.mark.parametrize("with_update", [False, True])
-def test_rms_norm(dtype, width, with_update):
-    hidden, update, weight = (
-        torch.randn(*shape, dtype=dtype) for shape in [(5, width), (5, width), (width,)]
-    )
-    streams = hidden.clone(), hidden.clone()
-    expected, actual = (
-        norm(stream, weight, 1e-5, update if with_update else None)
-        for norm, stream in zip(twins(rms_norm), streams, strict=True)
-    )
+def test_rms_norm(dtype, width):
+    hidden, weight = torch.randn(5, width, dtype=dtype), torch.randn(width, dtype=dtype)
+    expected, actual = (norm(hidden, weight, 1e-5) for norm in twins(rms_norm))
     assert_close(actual, expected)
-    assert torch.equal(streams[1], hidden + update if with_update else hidden)
 
 
 @pytest.mark.parametrize("width", [40, 3000])
@@ -53,10 +45,10 @@ def test_rotate_and_cache(dtype, heads, kv_heads, dim, normed):
 
 @pytest.mark.parametrize("page_size", [1, 3, 16])
 def test_gather_inputs(page_size):
-    rows, _ = scattered_rows([1, 1, 700, 5], [9, 1, 730, 5], page_size)
-    tokens, newest = torch.randint(99, (707,)).int(), torch.randint(99, (6,)).int()
+    rows, _ = scattered_rows([1, 1, 700, 0, 5, 3], [9, 1, 730, 0, 5, 0], page_size)
+    tokens, newest = torch.randint(99, (710,)).int(), torch.randint(99, (8,)).int()
     tokens[:2] = -1
     expected, actual = (gather(tokens, newest, rows, page_size) for gather in twins(gather_inputs))
     assert [part.tolist() for part in actual] == [part.tolist() for part in expected]
     assert actual[0][:2].tolist() == newest[rows.slots[:2]].tolist()
-    assert actual[1].tolist() == [8, 0, *range(30, 730), *range(5)]
+    assert actual[1].tolist() == [8, 0, *range(30, 730), *range(5), 0, 0, 0]

@@ -26,8 +26,11 @@ def check(dtype, tokens, experts, per_token, hidden_size, width, skew=0):
     down = torch.randn(experts, hidden_size, width, dtype=dtype) * width**-0.5
     routing = twins(route)[0](torch.randn(tokens, experts) + skew * torch.arange(experts), per_token, True)
     reference, triton = twins(run_experts)
-    expected = reference(hidden.float(), gate_up.float(), down.float(), *routing)
-    assert_close(triton(hidden, gate_up, down, *routing), expected)
+    actual = torch.randn_like(hidden) / 10
+    expected = actual.to(torch.float32, copy=True)
+    reference(hidden.float(), gate_up.float(), down.float(), *routing, expected)
+    triton(hidden, gate_up, down, *routing, actual)
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("skew", [0, 100], ids=["spread", "all to the same experts"])

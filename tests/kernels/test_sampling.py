@@ -2,10 +2,11 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from minisgl_kernels.sampling import apply_penalties, find_cutoffs, sample
+from minisgl_kernels.cutoffs import find_cutoffs
+from minisgl_kernels.sampling import apply_penalties, sample
 from tests.kernels.twins import ints, twins
 
-VOCAB = 151_936 if torch.cuda.is_available() else 9001
+VOCAB = 151_936 if torch.cuda.is_available() else 20_001
 either_twin = pytest.mark.parametrize("twin", [0, 1], ids=["torch", "triton"])
 
 
@@ -15,6 +16,12 @@ def setting(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, presence=0.0, freque
 
 def random_keys(count):
     return torch.randint(-(2**31), 2**31, (count, 2), dtype=torch.int32)
+
+
+def draw(kernel, logits, slots, *arguments):
+    newest = torch.full((int(slots.max()) + 1,), -1, dtype=torch.int32)
+    kernel(logits, slots, *arguments, newest)
+    return newest[slots]
 
 
 @either_twin
@@ -34,6 +41,7 @@ def test_penalties(twin):
 def test_cutoffs_keep_the_tokens_that_transformers_keeps(twin, top_k, top_p, min_p):
     logits = 4 * torch.randn(3, VOCAB)
     logits[1, ::3] = -torch.inf
+    logits[2] = logits[2].sort().values / 4 - 30  # flat, negative, and with all its best in one place
     expected = TopKLogitsWarper(top_k or VOCAB)(None, logits.double() / 0.8)
     expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, expected))
     settings = torch.tensor([setting(0.8, top_k, top_p, min_p)])
@@ -47,7 +55,7 @@ def test_twins_draw_the_same_tokens(filtered):
     settings = torch.tensor([setting(temperature) for temperature in [0, 0.3, 1, 50] * 6])
     cutoffs = logits.topk(30).values[:, -1].contiguous() if filtered else None
     keys = random_keys(24)
-    expected, actual = (draw(logits, slots, lengths, settings, keys, cutoffs) for draw in twins(sample))
+    expected, actual = (draw(twin, logits, slots, lengths, settings, keys, cutoffs) for twin in twins(sample))
     assert actual.tolist() == expected.tolist()
     greedy = slots % 4 == 0
     assert actual[greedy].tolist() == logits[greedy].argmax(1).tolist()
@@ -57,9 +65,9 @@ def test_twins_draw_the_same_tokens(filtered):
 def test_draws_follow_the_softmax(varying):
     count, logits = 40_000, torch.tensor([2.0, 1.0, 0.0, -1.0, -3.0, 1.5])
     counting, zeros = torch.arange(count).int(), torch.zeros(count).int()
-    slots, lengths = (zeros, counting) if varying == "position" else (counting, zeros)
-    settings, keys = torch.tensor([setting(1.5)] * count), torch.stack([counting, zeros], dim=1)
-    tokens = sample(logits.repeat(count, 1), slots, lengths, settings, keys, None)
+    lengths, key_halves = (counting, zeros) if varying == "position" else (zeros, counting)
+    settings, keys = torch.tensor([setting(1.5)] * count), torch.stack([key_halves, zeros], dim=1)
+    tokens = draw(sample, logits.repeat(count, 1), counting, lengths, settings, keys, None)
     expected = count * (logits / 1.5).softmax(0)
     chi_squared = ((tokens.bincount() - expected) ** 2 / expected).sum()
     assert chi_squared < 20.5  # five degrees of freedom, p = 0.001
@@ -70,9 +78,9 @@ def test_draws_follow_the_softmax(varying):
 def test_broken_logits_still_give_a_token_of_the_vocabulary(twin):
     logits = torch.randn(4, VOCAB)
     logits[0], logits[1], logits[2, 5], logits[3, ::2] = torch.nan, -torch.inf, torch.inf, torch.nan
-    slots, settings = ints([0] * 4), torch.tensor([setting(1, 5, 0.9, 0.1)])
+    slots, settings = ints([0, 1, 2, 3]), torch.tensor([setting(1, 5, 0.9, 0.1)] * 4)
     cutoffs = twins(find_cutoffs)[twin](logits, slots, settings)
-    tokens = twins(sample)[twin](logits, slots, slots, settings, random_keys(1), cutoffs).tolist()
+    tokens = draw(twins(sample)[twin], logits, slots, slots, settings, random_keys(4), cutoffs).tolist()
     assert all(0 <= token < VOCAB for token in tokens)
     assert tokens[2] == 5
     assert tokens[3] % 2 == 1

@@ -4,8 +4,6 @@ Queries and `out` are [tokens, heads, head_dim], and the caches [pages, page_siz
 With a `window`, a token sees itself and the window - 1 before it.
 """
 
-import inspect
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +18,6 @@ _QUERY_BLOCK = 512  # bounds the mask, which is queries x context
 def prefill_attention(
     queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
 ) -> None:
-    """For rows of any number of tokens."""
     starts = rows.starts.tolist()
     for row, length in enumerate(rows.lengths.tolist()):
         positions = torch.arange(length, device=queries.device)
@@ -37,11 +34,3 @@ def prefill_attention(
                 q, k[:, :, seen], v[:, :, seen], visible, enable_gqa=True
             )
             out[first:last] = attended[0].transpose(0, 1)
-
-
-@with_triton_twin
-def decode_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
-) -> None:
-    """For rows of one token each, which come first among the queries."""
-    inspect.unwrap(prefill_attention)(queries, keys, values, out, rows, window)

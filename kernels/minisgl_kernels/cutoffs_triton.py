@@ -1,0 +1,170 @@
+"""A bisection in place of a sort. It reads only the best blocks of a row, where those hold the answer."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minisgl_kernels.launch_triton import card_of, wait_for_inputs
+from minisgl_kernels.sampling import Setting
+from minisgl_kernels.sampling_triton import load_logits
+
+_NUM_SETTINGS = tl.constexpr(len(Setting))
+_INVERSE_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = map(tl.constexpr, range(Setting.MIN_P + 1))
+_INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-1e38)
+_BLOCK, _SHORTLISTED_BLOCKS = tl.constexpr(128), tl.constexpr(64)
+_TILE = tl.constexpr(_BLOCK.value * _SHORTLISTED_BLOCKS.value)
+
+
+@triton.jit
+def _filters(settings: tl.tensor, slots: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    settings += tl.load(slots + tl.program_id(0)) * _NUM_SETTINGS
+    top_k, top_p, min_p = tl.load(settings + _TOP_K), tl.load(settings + _TOP_P), tl.load(settings + _MIN_P)
+    return tl.load(settings + _INVERSE_TEMPERATURE), top_k, top_p, min_p
+
+
+@triton.jit(do_not_specialize=("slots",))
+def _summarise_blocks(
+    logits: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    """Each block's best logit, and its probability mass where that logit's is 1."""
+    inverse_temperature, top_k, top_p, min_p = _filters(settings, slots)
+    wait_for_inputs()
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
+        row = tl.program_id(0).to(tl.int64)
+        blocks = tl.program_id(1) * _SHORTLISTED_BLOCKS + tl.arange(0, _SHORTLISTED_BLOCKS)
+        tile = load_logits(
+            logits + row * VOCAB, blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :], VOCAB
+        )
+        peak = tl.maximum(tl.max(tile, 1), _LOWEST)
+        at = row * tl.num_programs(1) * _SHORTLISTED_BLOCKS + blocks
+        tl.store(peaks + at, peak)
+        tl.store(masses + at, tl.sum(tl.exp((tile - peak[:, None]) * inverse_temperature), 1))
+
+
+@triton.jit
+def _split_at(
+    row: tl.tensor, count: tl.tensor, pivot: tl.tensor, best: tl.tensor, inverse_temperature: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the logits at or above `pivot`, the least of them, and the greatest of the others.
+
+    A logit weighs its unnormalised probability, which is 1 where the inverse temperature is 0.
+    """
+    weight = tl.zeros((_TILE,), tl.float32)
+    above, below = tl.full((_TILE,), _INF, tl.float32), tl.full((_TILE,), -_INF, tl.float32)
+    for first in range(0, count, _TILE):
+        logits = load_logits(row, first + tl.arange(0, _TILE), count)
+        passes = logits >= pivot
+        weight += tl.where(passes, tl.exp((tl.maximum(logits, pivot) - best) * inverse_temperature), 0.0)
+        above = tl.minimum(above, tl.where(passes, logits, _INF))
+        below = tl.maximum(below, tl.where(passes, -_INF, logits))
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _bisect(
+    row: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    best: tl.tensor,
+    wanted: tl.tensor,
+    inverse_temperature: tl.tensor,
+) -> tl.tensor:
+    """The greatest logit from `low` up that, with those above it, weighs `wanted`."""
+    high = best
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        weight, above, below = _split_at(
+            row, count, tl.where(middle > low, middle, high), best, inverse_temperature
+        )
+        # Both bounds move onto real logits, so they meet in a few passes.
+        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+    return low
+
+
+@triton.jit
+def _shortlist(row: tl.tensor, peaks: tl.tensor, shortlist: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """Copy the blocks with the best peaks. Returns a floor: no logit from there up has been left out."""
+    bits = peaks.to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # as integers, in the order of the floats
+    index = tl.arange(0, peaks.shape[0])
+    # The low bits of a key make room for its block's number, which blurs the order a little.
+    keys = (ordered & -peaks.shape[0]) | index
+    chosen = tl.topk(keys, _SHORTLISTED_BLOCKS)
+    places, within = tl.arange(0, _SHORTLISTED_BLOCKS)[:, None], tl.arange(0, _BLOCK)[None, :]
+    blocks = chosen[:, None] & (peaks.shape[0] - 1)
+    tl.store(shortlist + places * _BLOCK + within, load_logits(row, blocks * _BLOCK + within, VOCAB))
+    tl.debug_barrier()
+    left_out = tl.max(tl.where(keys < tl.min(chosen), peaks, _LOWEST))
+    return left_out + tl.abs(left_out) * 1e-6 + 1e-30
+
+
+@triton.jit(do_not_specialize=("slots",))
+def _find_cutoffs(
+    logits: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    shortlists: tl.tensor,
+    cutoffs: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    inverse_temperature, top_k, top_p, min_p = _filters(settings, slots)
+    program, cutoff = tl.program_id(0).to(tl.int64), tl.full((), _LOWEST, tl.float32)
+    wait_for_inputs()
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
+        blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
+        peak = tl.load(peaks + program * BLOCKS + blocks, blocks < BLOCKS, other=_LOWEST)
+        best = tl.max(peak)
+        mass = tl.load(masses + program * BLOCKS + blocks, blocks < BLOCKS, other=0.0)
+        mass = tl.sum(mass * tl.exp((peak - best) * inverse_temperature))
+
+        row, count = logits + program * VOCAB, tl.full((), VOCAB, tl.int32)
+        shortlist = shortlists + program * _TILE
+        floor = _shortlist(row, peak, shortlist, VOCAB)
+        weight, least, _ = _split_at(
+            shortlist, _TILE, floor, best, tl.where(top_k > 0, 0.0, inverse_temperature)
+        )
+        if (weight > 0) & (weight >= tl.where(top_k > 0, top_k, top_p * mass)):
+            row, count, cutoff = shortlist, tl.full((), _TILE, tl.int32), least
+
+        if top_k > 0:
+            cutoff = _bisect(row, count, cutoff, best, top_k, 0.0)
+            mass, _, _ = _split_at(row, count, cutoff, best, inverse_temperature)
+        if top_p < 1:
+            cutoff = _bisect(row, count, cutoff, best, top_p * mass, inverse_temperature)
+        if min_p > 0:
+            least = best + tl.log(min_p) / inverse_temperature
+            cutoff = tl.where((top_k > 0) | (top_p < 1), tl.maximum(cutoff, least), least)
+    tl.store(cutoffs + program, cutoff)
+
+
+def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
+    (rows, vocab), early = logits.shape, card_of(logits.device).starts_early
+    tiles = triton.cdiv(vocab, _TILE.value)
+    blocks = tiles * _SHORTLISTED_BLOCKS.value
+    peaks, masses, shortlists = (logits.new_empty(rows, size) for size in (blocks, blocks, _TILE.value))
+    cutoffs = logits.new_empty(rows)
+    _summarise_blocks[(rows, tiles)](
+        logits, slots, settings, peaks, masses, vocab, num_warps=8, launch_pdl=early
+    )
+    _find_cutoffs[(rows,)](
+        logits,
+        slots,
+        settings,
+        peaks,
+        masses,
+        shortlists,
+        cutoffs,
+        vocab,
+        blocks,
+        num_warps=16,
+        launch_pdl=early,
+    )
+    return cutoffs

@@ -1,0 +1,33 @@
+"""A product with a weight, together with the small steps on either side of it."""
+
+import inspect
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from minisgl_kernels.activation import silu_and_multiply
+from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.norm import Norm, rms_norm
+
+_rms_norm, _silu_and_multiply = inspect.unwrap(rms_norm), inspect.unwrap(silu_and_multiply)
+
+
+@with_triton_twin
+def linear(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    gated: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """Normalise the inputs, multiply, and apply SwiGLU if `gated`, for which the weight's gate comes first.
+
+    The result goes into `out`, which may be float32, or with `accumulate` is added to it.
+    """
+    product = F.linear(_rms_norm(inputs, *norm) if norm else inputs, weight, bias)
+    product = _silu_and_multiply(product) if gated else product
+    if out is None:
+        return product
+    return out.add_(product) if accumulate else out.copy_(product)

@@ -1,0 +1,179 @@
+"""With few rows a product is bound by reading the weight, and by launches. With many, cuBLAS is faster."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minisgl_kernels.activation_triton import silu_and_multiply
+from minisgl_kernels.launch_triton import Card, card_of, prefetch, wait_for_inputs
+from minisgl_kernels.norm import Norm
+from minisgl_kernels.norm_triton import rms_norm
+
+
+class Tiling(NamedTuple):
+    rows: int
+    lines: int  # of the weight; a gated product has two for each output
+    depth: int
+    warps: int
+    stages: int
+    ahead: int  # how much of each line is fetched before the inputs are there
+
+
+@triton.jit
+def _weight_lines(block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
+    """Where there is a gate, its lines alternate with the up projection's. Past the end, the last repeats."""
+    lines = block * LINES + tl.arange(0, LINES)
+    return tl.minimum(lines // 2, N - 1) + lines % 2 * N if GATED else tl.minimum(lines, N - 1)
+
+
+@triton.jit
+def _finish(
+    acc: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    block: tl.tensor,
+    real_rows: tl.tensor,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    if bias is not None:
+        acc += tl.load(bias + _weight_lines(block, N, GATED, acc.shape[1]))[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+        acc = gate * tl.sigmoid(gate) * up
+    columns = block * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
+    inside = real_rows & (columns < N)
+    if ACCUMULATE:
+        acc += tl.load(out + columns, inside)
+    tl.store(out + columns, acc, inside)
+
+
+@triton.jit
+def _one_row(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    LINES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """No tensor cores, so a program can take very few lines, and there are enough programs for any card."""
+    depth = tl.arange(0, DEPTH)[None, :]
+    weight += _weight_lines(tl.program_id(0), N, GATED, LINES).to(tl.int64)[:, None] * K
+    tile = tl.load(weight + depth, depth < K, other=0.0, eviction_policy="evict_first")
+    if AHEAD > DEPTH and K > DEPTH:
+        prefetch(weight + tl.minimum(DEPTH + tl.arange(0, AHEAD // 64)[None, :] * 64, K - 1))
+    wait_for_inputs()
+    acc, squares = tl.zeros((LINES, DEPTH), tl.float32), tl.zeros((1, DEPTH), tl.float32)
+    for first in tl.static_range(0, K, DEPTH):
+        at, current = first + depth, tile
+        if first + DEPTH < K:
+            tile = tl.load(weight + at + DEPTH, at + DEPTH < K, other=0.0, eviction_policy="evict_first")
+        x = tl.load(inputs + at, at < K, other=0.0).to(tl.float32)
+        if norm is not None:
+            squares += x * x
+            x *= tl.load(norm + at, at < K, other=0.0).to(tl.float32)
+        acc += current.to(tl.float32) * x
+    sums = tl.sum(acc, 1)
+    if norm is not None:
+        sums *= tl.rsqrt(tl.sum(squares) / K + eps)
+    _finish(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
+
+
+@triton.jit(do_not_specialize=("num_rows",))
+def _few_rows(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    LINES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    # Neighbouring programs share lines of the weight, so that those come from memory once.
+    block, row_block = tl.program_id(0) // tl.cdiv(num_rows, ROWS), tl.program_id(0) % tl.cdiv(num_rows, ROWS)
+    rows, depth = row_block * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    weight += _weight_lines(block, N, GATED, LINES).to(tl.int64)[None, :] * K
+    if AHEAD:
+        prefetch(weight + tl.minimum(tl.arange(0, AHEAD // 64)[:, None] * 64, K - 1))
+    wait_for_inputs()
+    acc = tl.zeros((ROWS, LINES), tl.float32)
+    for first in range(0, K, DEPTH):
+        inside = (depth < K - first) | (K % DEPTH == 0)
+        x = tl.load(
+            inputs + rows * K + first + depth[None, :], (rows < num_rows) & inside[None, :], other=0.0
+        )
+        tile = tl.load(weight + first + depth[:, None], inside[:, None], other=0.0)
+        acc = tl.dot(x, tile, acc, input_precision="ieee")
+    _finish(acc, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+
+
+def linear(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    gated: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    rows, (lines, depth), card = inputs.shape[0], weight.shape, card_of(inputs.device)
+    tiling = choose_tiling(rows, lines, depth, weight.element_size(), card)
+    if norm and (tiling is None or tiling.rows > 1):
+        inputs = rms_norm(inputs, *norm)
+    if tiling is None:
+        return _by_cublas(inputs, weight, bias, gated, out, accumulate)
+
+    width = lines // 2 if gated else lines
+    out = inputs.new_empty(rows, width) if out is None else out
+    grid = (-(-lines // tiling.lines) * -(-rows // tiling.rows),)
+    tensors, problem = (inputs, weight, bias, out), (width, depth, gated, accumulate)
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": card.starts_early}
+    if tiling.rows == 1:
+        _one_row[grid](*tensors, *(norm or (None, 0)), *problem, *tiling[1:3], tiling.ahead, **options)
+    else:
+        _few_rows[grid](*tensors, rows, *problem, *tiling[:3], tiling.ahead, **options)
+    return out
+
+
+def choose_tiling(rows: int, lines: int, depth: int, item_bytes: int, card: Card) -> Tiling | None:
+    """None leaves the product to cuBLAS."""
+    if not card.shared_bytes:
+        return Tiling(1 if rows == 1 else 16, 32, 64, 4, 1, 0) if rows <= 32 else None
+    if rows == 1:
+        return Tiling(1, 4, 1024, 4, 1, 0)
+    if rows > 16 or item_bytes > 2:
+        return None
+    return Tiling(16, 16 if lines < 32 * card.multiprocessors else 32, 256, 4, 4, 1024)
+
+
+def _by_cublas(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, out: Tensor | None, accumulate: bool
+) -> Tensor:
+    if out is not None and bias is None and not gated:
+        if accumulate:
+            return out.addmm_(inputs, weight.T)
+        if inputs.is_cuda and out.dtype != inputs.dtype:
+            return torch.mm(inputs, weight.T, out_dtype=out.dtype, out=out)
+    product = torch.nn.functional.linear(inputs, weight, bias)
+    product = silu_and_multiply(product) if gated else product
+    if out is None:
+        return product
+    return out.add_(product) if accumulate else out.copy_(product)

@@ -1,0 +1,92 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minisgl_kernels.launch_triton import Card, card_of, wait_for_inputs
+from minisgl_kernels.rows import PagedRows
+from minisgl_kernels.rows_triton import ROW_ARGUMENTS
+from minisgl_kernels.softmax_triton import attend, attention_constants, find_tile, start_softmax
+
+
+@triton.jit(do_not_specialize=("num_rows", *ROW_ARGUMENTS))
+def _prefill(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    page_table: tl.tensor,
+    slots: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    num_rows: int,
+    table_width: int,
+    WINDOW: tl.constexpr,
+    CACHE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    # A prompt's last tiles have the most keys to read, so they start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    row, start, count, first_pair = find_tile(starts, num_rows, tile, GROUP, BLOCK_QUERIES)
+    wait_for_inputs()
+    if first_pair >= count * GROUP:
+        return
+
+    pairs = first_pair + tl.arange(0, BLOCK_QUERIES)  # (token, head) pairs, token first
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    heads = ((start + pairs // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    inside = (pairs < count * GROUP)[:, None] & (dims < DIM)
+    q = tl.load(queries + heads[:, None] * DIM + dims, inside, other=0.0)
+
+    length = tl.load(lengths + row)
+    q_positions = length - count + pairs // GROUP
+    first_position = length - count + first_pair // GROUP
+    end = tl.minimum(length, length - count + (first_pair + BLOCK_QUERIES - 1) // GROUP + 1)
+    pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
+    keys, values = keys + kv_head.to(tl.int64) * CACHE[4], values + kv_head.to(tl.int64) * CACHE[4]
+    softmax = start_softmax(q)
+    if WINDOW is None:
+        # Every query of the tile sees these keys, so they need no mask.
+        begin = first_position // BLOCK_KEYS * BLOCK_KEYS
+        softmax = attend(
+            q, q_positions, softmax, keys, values, pages, 0, begin, CACHE, WINDOW, DIM, BLOCK_KEYS, False
+        )
+    else:
+        begin = tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_KEYS * BLOCK_KEYS
+    acc, _, total = attend(
+        q, q_positions, softmax, keys, values, pages, begin, end, CACHE, WINDOW, DIM, BLOCK_KEYS, True
+    )
+    tl.store(out + heads[:, None] * DIM + dims, acc / tl.maximum(total, 1e-30)[:, None], inside)
+
+
+def prefill_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
+) -> None:
+    constants, card = attention_constants(queries, keys), card_of(queries.device)
+    num_rows, (tokens, heads, _) = rows.slots.shape[0], queries.shape
+    block_queries, block_keys, warps, stages = prefill_tiling(
+        tokens * heads, constants["BLOCK_DIM"] * keys.element_size(), card
+    )
+    num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
+    _prefill[(num_tiles * constants["KV_HEADS"],)](
+        *(queries, keys, values, out, *rows, num_rows, rows.page_table.stride(0), window),
+        **constants,
+        BLOCK_QUERIES=block_queries,
+        BLOCK_KEYS=block_keys,
+        num_warps=warps,
+        num_stages=stages,
+        launch_pdl=card.starts_early,
+    )
+
+
+def prefill_tiling(pairs: int, head_bytes: int, card: Card) -> tuple[int, int, int, int]:
+    """Queries and keys in a tile, warps and pipeline stages. The smaller ones fit in Ada's 99 KB."""
+    if head_bytes > 256:
+        return 32, 32, 4, 2
+    fills_the_card = pairs >= 128 * card.multiprocessors
+    return (128, 64, 8, 5) if fills_the_card and card.shared_bytes > 200_000 else (64, 64, 4, 3)

@@ -1,0 +1,90 @@
+"""Paged flash attention's inner loop. A tile's rows are query heads of one KV group, which share reads."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet makes no NaN
+
+
+def attention_constants(queries: Tensor, keys: Tensor) -> dict[str, Any]:
+    _, page_size, kv_heads, dim = keys.shape
+    return {
+        "CACHE": (math.log2(math.e) / math.sqrt(dim), page_size, *keys.stride()[:3]),
+        "KV_HEADS": kv_heads,
+        "GROUP": queries.shape[1] // kv_heads,
+        "DIM": dim,
+        "BLOCK_DIM": max(16, 1 << (dim - 1).bit_length()),
+    }
+
+
+@triton.jit
+def find_tile(
+    starts: tl.tensor, num_rows: int, tile: tl.tensor, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's row, that row's start and count, and the tile's first (token, head) pair, which may be none.
+
+    Row r owns the tiles from (pairs before it) // BLOCK_QUERIES + r on, which leaves it enough.
+    """
+    origin, row, above = tl.load(starts), tile * 0, num_rows
+    while above - row > 1:
+        middle = (row + above) // 2
+        reached = (tl.load(starts + middle) - origin) * GROUP // BLOCK_QUERIES + middle <= tile
+        row, above = tl.where(reached, middle, row), tl.where(reached, above, middle)
+    start = tl.load(starts + row)
+    first_pair = (tile - (start - origin) * GROUP // BLOCK_QUERIES - row) * BLOCK_QUERIES
+    return row, start, tl.load(starts + row + 1) - start, first_pair
+
+
+@triton.jit
+def start_softmax(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each query: the weighted sum of values, the best score, and the sum of weights."""
+    best = tl.full((q.shape[0],), NO_SCORE, tl.float32)
+    return tl.zeros(q.shape, tl.float32), best, tl.zeros((q.shape[0],), tl.float32)
+
+
+@triton.jit
+def attend(
+    q: tl.tensor,
+    q_positions: tl.tensor,
+    softmax: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    CACHE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the keys from `begin` up to `end` into a running softmax, in base 2."""
+    SCALE: tl.constexpr = CACHE[0]
+    PAGE_SIZE: tl.constexpr = CACHE[1]
+    acc, best, total = softmax
+    dims = tl.arange(0, q.shape[1])[None, :]
+    for first in range(begin, end, BLOCK_KEYS):
+        positions = first + tl.arange(0, BLOCK_KEYS)
+        # Past the end, the last cell is read again: the cells after it may hold anything, NaN included.
+        read = tl.minimum(positions, end - 1) if MASKED else positions
+        cells = tl.load(pages + read // PAGE_SIZE).to(tl.int64) * CACHE[2] + read % PAGE_SIZE * CACHE[3]
+        at = cells[:, None] + dims
+        k = tl.load(keys + at) if q.shape[1] == DIM else tl.load(keys + at, dims < DIM, other=0.0)
+        v = tl.load(values + at) if q.shape[1] == DIM else tl.load(values + at, dims < DIM, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            visible = positions[None, :] <= q_positions[:, None]
+            if WINDOW is not None:
+                visible &= positions[None, :] > q_positions[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        best = new_best
+    return acc, best, total

@@ -1,0 +1,65 @@
+"""cuDNN for the start of a long prompt: on Hopper it is faster than our kernel, but it reads no pages."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from minisgl.attention.backend import AttentionShape, Rows
+from minisgl_kernels.prefill import prefill_attention
+from minisgl_kernels.rows import PagedRows, cells_of
+
+# cuDNN plans once for each length, so it gets only these, which the warm-up runs. Our kernel does the rest.
+LENGTHS = range(3072, 8193, 1024)
+
+
+class LongPrompts:
+    @classmethod
+    def find(cls, rows: Rows, shape: AttentionShape) -> "LongPrompts | None":
+        heads = [
+            max((head for head in LENGTHS if head <= length), default=0) if length == end - start else 0
+            for length, start, end in zip(rows.lengths, rows.starts, rows.starts[1:], strict=False)
+        ]
+        return cls(rows, heads) if any(heads) and not rows.in_graph and _suits_cudnn(shape) else None
+
+    def __init__(self, rows: Rows, heads: list[int]) -> None:
+        """`heads` has the number of each row's first tokens that cuDNN takes."""
+        table, slots, lengths, starts = self.rows = rows.paged
+        self.heads: list[tuple[slice, Tensor]] = []
+        self.rests: list[PagedRows] = []
+        for row, head in enumerate(heads):
+            if head:
+                cells = cells_of(
+                    table, slots[row : row + 1], torch.arange(head, device=table.device), rows.page_size
+                )
+                self.heads.append((slice(rows.starts[row], rows.starts[row] + head), cells))
+        # A row without its head is like one with a cached prefix, but leaves a gap. So it starts a new run.
+        firsts = [row for row, head in enumerate(heads) if head or not row]
+        for first, last in zip(firsts, [*firsts[1:], len(heads)], strict=True):
+            if rows.starts[first] + heads[first] < rows.starts[last]:
+                run_starts = starts[first : last + 1].clone()
+                run_starts[:1] += heads[first]
+                self.rests.append(PagedRows(table, slots[first:last], lengths[first:last], run_starts))
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None
+    ) -> None:
+        if window:
+            prefill_attention(queries, keys, values, out, self.rows, window)
+            return
+        for rest in self.rests:
+            prefill_attention(queries, keys, values, out, rest)
+        for tokens, cells in self.heads:
+            gathered = (cache.flatten(0, 1).index_select(0, cells) for cache in (keys, values))
+            q, k, v = (part.transpose(0, 1)[None] for part in (queries[tokens], *gathered))
+            with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+                attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            out[tokens] = attended[0].transpose(0, 1)
+
+
+def _suits_cudnn(shape: AttentionShape) -> bool:
+    return (
+        shape.dtype != torch.float32
+        and shape.head_dim in (64, 128)
+        and torch.cuda.get_device_capability(shape.device)[0] == 9
+    )

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from minisgl_kernels.linear import linear
+from minisgl_kernels.norm import Norm
+from tests.kernels.twins import assert_close, twins
+
+USES = {
+    "qkv": {"bias", "norm"},
+    "gate and up": {"bias", "norm", "gated"},
+    "down": {"out", "accumulate"},
+    "down with a bias": {"bias", "out", "accumulate"},
+    "down on another rank": {"out"},
+    "head": {"norm", "out", "float32"},
+}
+
+
+def check(dtype, rows, lines, depth, use):
+    inputs, weight = (
+        3 * torch.randn(rows, depth, dtype=dtype),
+        torch.randn(lines, depth, dtype=dtype) * depth**-0.5,
+    )
+    bias, scale = torch.randn(lines, dtype=dtype), torch.randn(depth, dtype=dtype)
+    before = torch.randn(rows, lines, dtype=torch.float32 if "float32" in use else dtype)
+
+    def run(twin, convert):
+        return twin(
+            convert(inputs),
+            convert(weight),
+            convert(bias) if "bias" in use else None,
+            Norm(convert(scale), 1e-5) if "norm" in use else None,
+            "gated" in use,
+            convert(before).clone() if "out" in use else None,
+            "accumulate" in use,
+        )
+
+    reference, triton = twins(linear)
+    actual = run(triton, lambda tensor: tensor)
+    assert actual.dtype == before.dtype
+    assert_close(actual.to(dtype), run(reference, torch.Tensor.float))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("rows", [1, 3, 19, 300])
+def test_ragged_sizes(dtype, rows, use):
+    check(dtype, rows, 74, 200, USES[use])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
+@pytest.mark.parametrize("rows", [1, 16, 40, 128])
+@pytest.mark.parametrize(
+    ("lines", "depth", "use"), [(6144, 1024, "gate and up"), (5120, 17408, "down"), (151936, 4096, "head")]
+)
+def test_real_sizes(rows, lines, depth, use):
+    check(torch.bfloat16, rows, lines, depth, USES[use])
