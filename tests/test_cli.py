@@ -31,7 +31,8 @@ def test_the_ways_to_name_the_model(words):
 
 
 def test_aliases_and_types():
-    words = "m --graph 0 --cache naive --max-extend-length 64 --tokenizer-count 2 --memory-ratio .5 --dummy-weight"
+    words = "m --graph 0 --cache naive --max-extend-length 64 --tokenizer-count 2"
+    words += " --memory-ratio .5 --dummy-weight"
     assert parse_flags(words.split()) == Config(
         "m",
         cuda_graph_max_bs=0,
@@ -98,13 +99,6 @@ def test_a_shard_cut_short_ends_with_one_line(tmp_path):
     shard = max(write_checkpoint(tmp_path, max_shard_size="200KB").glob("*.safetensors"))
     os.truncate(shard, shard.stat().st_size - 1)
     assert f"{shard} is damaged or cut short" in last_words(tmp_path, "--num-pages", 64)
-
-
-def test_an_unreachable_hub_ends_with_one_line(tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # ours, and never listening
-        line = last_words("acme/tiny", env=hub_at(closed, tmp_path))
-    assert "'acme/tiny' is not a folder or a cached model" in line
 
 
 def test_ctrl_c_does_not_wait_for_a_download(tmp_path):

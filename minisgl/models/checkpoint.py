@@ -3,20 +3,26 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
 from minisgl.core.model_spec import Checkpoint
-from minisgl.models import hub
+from minisgl.models import huggingface_source, modelscope_source
 from minisgl.models.families import model_spec
-from minisgl.models.folder import TOKENIZER_FILES, has_tokenizer, read_json, weight_files
+from minisgl.models.folder import SMALL_FILES, TOKENIZER_FILES, has_tokenizer, read_json, weight_files
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+
+class _Source(Protocol):
+    """What the module for a hub has. Both calls raise StartupError."""
+
+    def cached_folder(self, model_id: str) -> Path | None: ...
+
+    def download(self, model_id: str, patterns: list[str]) -> Path: ...
 
 
 class _Ending(msgspec.Struct):
@@ -39,11 +45,17 @@ def open_checkpoint(config: Config) -> Checkpoint:
     if not os.path.isdir(folder):
         folder = _from_hub(config)
 
-    hf_config = read_json(folder / "config.json")
-    spec = model_spec(hf_config)
+    checkpoint = _read_settings(folder)
     for name in (needed := _needed_weights(folder, config)):
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
+    return msgspec.structs.replace(checkpoint, weight_files=tuple(needed))
+
+
+def _read_settings(folder: Path) -> Checkpoint:
+    """All that the small files say."""
+    hf_config = read_json(folder / "config.json")
+    spec = model_spec(hf_config)
     if not has_tokenizer(folder):
         raise StartupError(f"{folder} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
 
@@ -52,7 +64,7 @@ def open_checkpoint(config: Config) -> Checkpoint:
     return Checkpoint(
         folder=str(folder.absolute()),
         spec=spec,
-        weight_files=tuple(needed),
+        weight_files=(),
         eos_ids=_eos_ids(hf_config, "config.json", spec.vocab_size)
         | _eos_ids(generation, generation_file.name, spec.vocab_size),
         sampling_defaults=_sampling_defaults(generation),
@@ -61,19 +73,22 @@ def open_checkpoint(config: Config) -> Checkpoint:
 
 def _from_hub(config: Config) -> Path:
     """A complete cached copy is used as it is, so that a start never depends on the network."""
-    cached = hub.cached_folder(config.model_path)
-    if (
-        cached
-        and has_tokenizer(cached)
-        and all((cached / f).exists() for f in _needed_weights(cached, config))
-    ):
+    sources: dict[str, _Source] = {"huggingface": huggingface_source, "modelscope": modelscope_source}
+    source = sources[config.model_source]
+    cached = source.cached_folder(config.model_path)
+    if cached and _is_complete(cached, config):
         return cached
-    folder = hub.download(config.model_path, list(_SMALL_FILES))
-    model_spec(read_json(folder / "config.json"))  # refuse it before the gigabytes
+    folder = source.download(config.model_path, list(SMALL_FILES))
+    _read_settings(folder)  # refuse it before the gigabytes
     if needed := _needed_weights(folder, config):
         logger.info("Downloading the weights of %s", config.model_path)
-        folder = hub.download(config.model_path, [*_SMALL_FILES, *needed])
+        folder = source.download(config.model_path, [*SMALL_FILES, *needed])
     return folder
+
+
+def _is_complete(folder: Path, config: Config) -> bool:
+    needed = ["config.json", *_needed_weights(folder, config)]
+    return has_tokenizer(folder) and all((folder / name).exists() for name in needed)
 
 
 def _needed_weights(folder: Path, config: Config) -> list[str]:

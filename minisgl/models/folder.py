@@ -10,6 +10,16 @@ from minisgl.core.errors import one_line
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# All that we or transformers' tokenizers read, apart from the weights.
+SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *TOKENIZER_SETTINGS,
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+    INDEX,
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def download(model_id: str, patterns: list[str]) -> Path:
     try:
         # The download would retry for minutes, or fall back on a partial cache; this asks once.
         HfApi().model_info(model_id, timeout=_ANSWER_SECONDS)
-        return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["original/*"]))
+        return Path(snapshot_download(model_id, allow_patterns=patterns))
     except GatedRepoError:
         reason = "it is gated: accept its terms on the hub, and run `hf auth login`"
     except RepositoryNotFoundError:

@@ -1,0 +1,152 @@
+"""Both hubs behave alike. Their real clients run against a stand-in, in processes of their own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from minisgl.config import Config
+from minisgl.core import StartupError
+from minisgl.models.checkpoint import open_checkpoint
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.hubs import MODEL, environment, running_hub
+from tests.servers import PATIENCE, ROOT, Server
+
+each_source = pytest.mark.parametrize("source", ["huggingface", "modelscope"])
+UNWANTED = ("consolidated.safetensors", "pytorch_model.bin", "trainer_state.json", "original/config.json")
+# The clients read their settings when they are imported.
+OPEN = """
+import sys
+from minisgl.cli import parse_flags
+from minisgl.core import StartupError
+from minisgl.models.checkpoint import open_checkpoint
+try:
+    print(open_checkpoint(parse_flags(sys.argv[1:])).folder)
+except StartupError as error:
+    print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("sharded"), max_shard_size="200KB")
+
+
+@pytest.fixture
+def hub(sharded, tmp_path):
+    folder = shutil.copytree(sharded, tmp_path / "published")
+    for name in UNWANTED:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    with running_hub(folder) as hub:
+        hub.env = environment(hub.server_port, tmp_path)
+        yield hub
+
+
+def fetch(hub, source, *flags):
+    """The model's folder, or the refusal."""
+    hub.requests.clear()
+    hub.sent.clear()
+    command = [sys.executable, "-c", OPEN, MODEL, "--model-source", source, *flags]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | hub.env, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == 0, done.stderr
+    [line] = done.stdout.splitlines()
+    return line
+
+
+def only_line(model, source, env):
+    with Server(model, "--model-source", source, env=env, wait=False) as server:
+        assert server.process.wait(PATIENCE) == 1
+        [line] = server.log.splitlines()
+    assert line.startswith(f"minisgl: error: --model-path {model!r} is not a folder or a cached model")
+    return line
+
+
+def names(folder, pattern="*"):
+    return {path.name for path in folder.glob(pattern)}
+
+
+@each_source
+def test_only_the_needed_files_come_and_the_weights_last(hub, sharded, source):
+    fetched, shards = Path(fetch(hub, source)), names(sharded, "*.safetensors")
+    assert sorted(hub.sent) == sorted(names(sharded))
+    assert set(hub.sent[-len(shards) :]) == shards
+    assert all((fetched / name).read_bytes() == (sharded / name).read_bytes() for name in names(sharded))
+
+
+@each_source
+def test_a_copy_is_completed_as_needed_and_then_used_without_the_hub(hub, sharded, source):
+    shards = names(sharded, "*.safetensors")
+    folder = fetch(hub, source, "--dummy-weight")
+    assert set(hub.sent) == names(sharded) - shards
+    assert (fetch(hub, source, "--dummy-weight"), hub.requests) == (folder, [])
+    assert (fetch(hub, source), set(hub.sent)) == (folder, shards)
+    assert (fetch(hub, source), hub.requests) == (folder, [])
+    for name in (max(shards), "config.json"):
+        Path(folder, name).resolve().unlink()
+        assert (fetch(hub, source), hub.sent) == (folder, [name])
+
+
+@each_source
+@pytest.mark.parametrize("fault", ["BertModel", "no tokenizer"])
+def test_an_unusable_model_is_refused_before_its_weights(hub, source, fault):
+    if fault == "BertModel":
+        edit_json(hub.folder / "config.json", architectures=[fault])
+    else:
+        (hub.folder / "tokenizer.json").unlink()
+    assert fault in fetch(hub, source)
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+@each_source
+def test_an_unknown_model_ends_with_one_line(hub, source):
+    assert "has no such model" in only_line("acme/absent", source, hub.env)
+
+
+@each_source
+@pytest.mark.parametrize(("status", "words"), [(403, " login`"), (503, "failed: ")])
+def test_a_hub_that_refuses_is_asked_once(hub, source, status, words):
+    hub.refusal = status
+    assert words in only_line(MODEL, source, hub.env)
+    assert len([path for path in hub.requests if MODEL in path]) == 1
+
+
+@each_source
+def test_an_unreachable_hub_ends_with_one_line(tmp_path, source):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, and never listening
+        assert "refused" in only_line(MODEL, source, environment(closed.getsockname()[1], tmp_path))
+
+
+def test_a_model_from_modelscope_is_served(hub):
+    with Server(MODEL, "--model-source", "modelscope", "--num-pages", 64, env=hub.env) as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "logit_bias": {97: 100}}
+        reply = server.http.post("/v1/chat/completions", json=body).json()
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == (MODEL, "aa")
+
+
+@pytest.fixture
+def without_modelscope(monkeypatch):
+    for name in ["modelscope", *(name for name in sys.modules if name.startswith("modelscope."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def test_a_missing_package_gives_the_install_command(without_modelscope):
+    with pytest.raises(StartupError, match=r"--model-source modelscope needs .* pip install 'modelscope"):
+        open_checkpoint(Config(MODEL, model_source="modelscope"))
+
+
+def test_a_folder_needs_no_package(without_modelscope, sharded):
+    assert open_checkpoint(Config(str(sharded), model_source="modelscope")).folder == str(sharded)
+
+
+@pytest.mark.parametrize("path", ["/absent/model", "./absent", "../absent", "absent", "a/b/c", "a b/c"])
+def test_a_wrong_path_is_not_taken_for_a_modelscope_id(without_modelscope, path):
+    with pytest.raises(StartupError, match="neither a folder nor a ModelScope id"):
+        open_checkpoint(Config(path, model_source="modelscope"))
