@@ -1,11 +1,13 @@
 """Checkpoint folders as they come from the hub, from trainers and from editors."""
 
 import json
+import logging
 import shutil
 
 import pytest
 import transformers
 
+from benchmarks.shapes import SHAPES, write_model
 from minisgl.config import Config
 from minisgl.core import SamplingParams, StartupError
 from minisgl.core.messages import Chat, Submission
@@ -27,7 +29,8 @@ def opened(folder, **flags):
 
 
 def chat_request(folder):
-    encoder = Encoder(load_tokenizer(str(folder)), Config(str(folder)), opened(folder))
+    checkpoint = opened(folder)  # first, as at a real start
+    encoder = Encoder(load_tokenizer(checkpoint.folder), Config(str(folder)), checkpoint)
     return encoder.encode(Submission(Chat(HI), SamplingParams(), ids=[0]))[0]
 
 
@@ -77,12 +80,28 @@ def test_a_template_gives_transformers_ids_wherever_it_is_stored(folder, stored)
     assert chat_request(folder).prompt == expected
 
 
-@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_settings_may_have_been_saved_on_windows(folder, name, encoding):
     before = opened(folder), chat_request(folder).prompt
     (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
     assert (opened(folder), chat_request(folder).prompt) == before
+
+
+def test_a_template_may_have_been_saved_on_windows(folder):
+    before, file = chat_request(folder).prompt, folder / "chat_template.jinja"
+    file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    assert chat_request(folder).prompt == before
+
+
+@pytest.mark.parametrize(("family", "warnings"), [("qwen3", 0), ("mistral", 1)])
+def test_only_mistral_is_warned_of_mistrals_regex(tmp_path, caplog, monkeypatch, family, warnings):
+    write_model(SHAPES["qwen3-0.6b"], tmp_path)
+    edit_json(tmp_path / "config.json", model_type=family)
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", False)
+    assert load_tokenizer(str(tmp_path)).encode("t5 t6") == [5, 6]
+    assert caplog.text.count("incorrect regex pattern") == warnings
 
 
 def test_exactly_the_listed_shards_are_needed(tmp_path):

@@ -22,7 +22,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, override: str | None) -> None:
         self.tokenizer = tokenizer
         source = tokenizer.chat_template
-        self.source: str | None = source.get("default") if isinstance(source, dict) else source
+        source = source.get("default") if isinstance(source, dict) else source
+        # transformers keeps the byte order mark of a chat_template.jinja, which would start every prompt.
+        self.source: str | None = source and source.removeprefix("\ufeff")
         if override:
             self.source = _read_template(override)
             self._check_syntax()
