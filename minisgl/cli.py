@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,10 @@ def parse_flags(arguments: Sequence[str]) -> Config:
         raise StartupError(f"unknown argument {unknown[0]!r}; {hint}")
 
     given = {name: value for name, value in vars(parsed).items() if value is not None}
+    for name, value in given.items():
+        # Python reads such bytes as lone surrogates, which no message to a child or a client can hold.
+        if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+            raise StartupError(f"{flag_name(name)} is not valid UTF-8; got {value!r}")
     if (positional := given.pop("model", None)) and given.setdefault("model_path", positional) != positional:
         raise StartupError(f"unexpected argument {positional!r}: --model-path already names the model")
     if "model_path" not in given:
