@@ -92,11 +92,13 @@ class _Shell:
         if self.session is None:
             return await _read_piped_line()
         try:
-            return await self.session.prompt_async(handle_sigint=False)
+            line = await self.session.prompt_async(handle_sigint=False)
         except KeyboardInterrupt:
             return ""
         except EOFError:
             return None
+        # Bytes that the terminal's encoding lacks arrive as lone surrogates, which no message can hold.
+        return re.sub("[\ud800-\udfff]", "\ufffd", line)
 
 
 async def _read_piped_line() -> str | None:

@@ -38,9 +38,10 @@ def test_a_piped_chat(shell):
     with shell("--num-pages", 16, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
         replies, _ = chat.process.communicate("\r\n".join(lines).encode(), PATIENCE)
         assert chat.process.returncode == 0
-        assert replies.decode().splitlines() == [" day", "a🦊b", "[H", "3" * 13]  # without the escape
+        # The tokenizer puts ▁ before a prompt, and the template has no BOS.
+        assert replies.decode().splitlines() == [" day", "a🦊b", "[H", "3" * 14]  # without the escape
         assert conversations_shown(chat.log) == [["good", " day", "é1", "a🦊b"], ["5", "\x1b[H"]]
-        assert "Not sent: the conversation has 42 tokens" in chat.log
+        assert "Not sent: the conversation has 41 tokens" in chat.log
         assert "The context is full" in chat.log
 
 
