@@ -1,22 +1,28 @@
-# For a host with an NVIDIA driver and the NVIDIA Container Toolkit. torch's wheel brings the CUDA libraries.
-FROM python:3.11-slim
+# For a host with an NVIDIA driver and the NVIDIA Container Toolkit. Only the extras need this image's nvcc.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
-# Triton compiles a small C launcher at run time, against the Python headers that this image has.
+# Triton compiles a small C launcher at run time, against the Python headers.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev tini \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get install -y --no-install-recommends python3-dev python3-venv tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/minisgl
+ENV PATH=/opt/minisgl/bin:$PATH
 
 # The release that the GPU path is tested with. It is several GB, so it gets a layer that outlasts our edits.
 ARG TORCH_VERSION=2.11.0
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
 
+# flash-attn builds against the installed torch, so the build tools must be installed beside it.
+ARG EXTRAS=flashinfer,modelscope
 COPY . /src
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir hatchling ninja psutil wheel \
+    && pip install --no-cache-dir --no-build-isolation "/src[${EXTRAS}]"
 
-RUN useradd --create-home --uid 1000 minisgl && install -d -o minisgl -g minisgl /cache
-USER minisgl
-WORKDIR /home/minisgl
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+RUN install -d -o 1000 -g 1000 /cache
+USER 1000:1000
+WORKDIR /cache
+# Models and compiled kernels are all cached under the home folder.
+ENV HOME=/cache
 VOLUME /cache
 EXPOSE 1919
 

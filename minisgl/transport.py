@@ -71,5 +71,12 @@ class AsyncInbox:
     async def receive(self) -> Any:
         return self.inbox.decoder.decode(await self.socket.recv())
 
+    async def receive_waiting(self, limit: int) -> list[Any]:
+        """The next message, and those that are already there behind it."""
+        messages = [await self.receive()]
+        while len(messages) < limit and self.inbox.poll():
+            messages.append(await self.receive())
+        return messages
+
     def close(self) -> None:
         self.socket.close()

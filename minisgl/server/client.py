@@ -15,6 +15,8 @@ from minisgl.core.model_spec import Checkpoint
 from minisgl.server.generation import Generation
 from minisgl.transport import AsyncInbox, Outbox
 
+_STEPS_AT_ONCE = 32
+
 
 class EngineClient:
     def __init__(self, config: Config, checkpoint: Checkpoint, socket_folder: str) -> None:
@@ -64,7 +66,9 @@ class EngineClient:
             self.max_seq_len = ready.max_seq_len or self.max_seq_len
         self._started.set()
         while True:
-            self._route(await self._inbox.receive())
+            # When we fall behind, a stream gets several steps' tokens in one write, and so we catch up.
+            for events in await self._inbox.receive_waiting(_STEPS_AT_ONCE):
+                self._route(events)
             await asyncio.sleep(0)  # a receive that finds a message doesn't let other tasks run
 
     def stop(self, reason: str) -> None:
