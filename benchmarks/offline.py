@@ -41,13 +41,13 @@ def _benchmark(model: str, keywords: dict[str, Any], names: list[str]) -> None:
     rng = random.Random(1)
     launched = time.perf_counter()
     with minisgl.LLM(**keywords) as llm:  # the first use of `LLM` imports torch, which belongs to the start
-        _time_once(llm, Workload((Lengths(16, 4),)), rng)
+        time_once(llm, Workload((Lengths(16, 4),)), rng)
         report("start", {"s": round(time.perf_counter() - launched, 1)})
         for name in names:
             workload = WORKLOADS[name]
             try:
-                _time_once(llm, workload.warm_up(), rng)
-                seconds = statistics.median(_time_once(llm, workload, rng) for _ in range(workload.repeats))
+                time_once(llm, workload.warm_up(), rng)
+                seconds = statistics.median(time_once(llm, workload, rng) for _ in range(workload.repeats))
             except minisgl.RequestError as error:  # a real model's context may be too short for it
                 report(name, {"skipped": str(error)})
                 continue
@@ -57,7 +57,7 @@ def _benchmark(model: str, keywords: dict[str, Any], names: list[str]) -> None:
             report(name, figures)
 
 
-def _time_once(llm: "minisgl.LLM", workload: Workload, rng: random.Random) -> float:
+def time_once(llm: "minisgl.LLM", workload: Workload, rng: random.Random) -> float:
     """Prompts are new on every call, so that no repeat gains from the prefix cache."""
     highest = min(_HIGHEST_TOKEN, len(llm.tokenizer) - 1)
     prefix = [rng.randint(1, highest) for _ in range(workload.shared_prefix)]

@@ -78,7 +78,7 @@ class LLM:
             if self.config.tensor_parallel_size > 1
             else Worker(self.config, checkpoint, Group())
         )
-        self._engine: Engine | None = Engine(self.config, executor)
+        self._engine: Engine | None = Engine(self.config, executor, streams=False)
         self._ids = itertools.count()
         self._turn = threading.Lock()
 
@@ -132,6 +132,7 @@ class LLM:
         with self._turn:
             if self._engine is None:
                 raise EngineError("this LLM is closed")
+            gc.freeze()  # a collection that walked all of torch would leave the GPU idle for many steps
             try:
                 completions = self._complete(self._engine, requests)
             except EngineError:
@@ -140,10 +141,12 @@ class LLM:
                 raise
             except BaseException:
                 # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
-                self._engine = Engine(self.config, self._engine.executor)
+                self._engine = Engine(self.config, self._engine.executor, streams=False)
                 self._engine.executor.drain()
                 self._detokenizer.streams.clear()
                 raise
+            finally:
+                gc.unfreeze()
         return [
             Output(
                 text=completion.text,

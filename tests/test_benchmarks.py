@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import footprint, offline, online
+from benchmarks import footprint, offline, online, scaling
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Lengths
 from tests.servers import Server
 
 TINY = Shape(hidden_size=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_size=32, vocab_size=10_001)
@@ -47,6 +47,15 @@ def test_offline_skips_what_a_real_model_has_no_room_for(tiny_llama, capsys):
     _, too_long, short = printed_rows(capsys)
     assert "context" in too_long["skipped"]
     assert "tok/s" in short
+
+
+def test_scaling(monkeypatch, capsys):
+    monkeypatch.setattr(scaling, "SHAPES", {"tiny": replace(TINY, vocab_size=300)})
+    monkeypatch.setattr(scaling, "_CASES", [(2, Lengths(8, 4)), (20, Lengths(8, 4))])
+    scaling.main(["tiny"])
+    rows = printed_rows(capsys)
+    assert [row["requests"] for row in rows] == [2, 20]
+    assert all(row["ms/step"] == pytest.approx(1000 * row["s"] / 4, abs=0.2) for row in rows)
 
 
 def test_online(tmp_path, capsys):

@@ -8,10 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels import decode
+from minisgl_kernels.card import Card, card_of
 from minisgl_kernels.decode import Schedule, SharedPrefixes
-from minisgl_kernels.launch_triton import card_of, prefetch, wait_for_inputs
+from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
 from minisgl_kernels.rows import PagedRows
-from minisgl_kernels.softmax_triton import NO_SCORE, attend, attention_constants, find_tile, start_softmax
+from minisgl_kernels.softmax_triton import (
+    NO_SCORE,
+    attend,
+    attention_constants,
+    find_cells,
+    find_tile,
+    start_softmax,
+)
 
 _KEY_TILE = tl.constexpr(decode.KEY_TILE)
 
@@ -21,7 +29,8 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int  # for each multiprocessor
-    ahead: bool
+    ahead: int
+    early: bool = True
 
 
 @triton.jit
@@ -107,7 +116,7 @@ def _attend_to_stretch(
     first_rows: tl.tensor,
     num_rows: int,
     table_width: int,
-    CACHE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -115,33 +124,38 @@ def _attend_to_stretch(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     AHEAD: tl.constexpr,
+    BESIDE_SHARED: tl.constexpr,
 ) -> None:
-    """For one KV head. What stretch s finds for row r is part s + r, which no other pair can name."""
+    """For one KV head. What stretch s finds for row r is part s + r, which no other pair can name.
+
+    After `_attend_to_shared`, which has waited for the queries, it need not wait until its end. So one
+    kernel's arithmetic overlaps the other's reads.
+    """
     kv_head, stretch = tl.program_id(0), tl.program_id(1)
     total, row = tl.load(tile_starts + num_rows), tl.load(first_rows + stretch)
     tile = stretch * tl.cdiv(total, tl.num_programs(1))
     last_tile = tl.minimum(tile + tl.cdiv(total, tl.num_programs(1)), total)
     members, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
-    keys, values = keys + kv_head.to(tl.int64) * CACHE[4], values + kv_head.to(tl.int64) * CACHE[4]
+    keys, values = keys + kv_head * DIM, values + kv_head * DIM
     while tile < last_tile:
         next_tile = tl.minimum(tl.load(tile_starts + row + 1), last_tile)
         begin = tl.load(first_keys + row) + (tile - tl.load(tile_starts + row)) * _KEY_TILE
         end = tl.minimum(begin + (next_tile - tile) * _KEY_TILE, tl.load(lengths + row))
         pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
         if AHEAD:
-            read = tl.minimum(begin + tl.arange(0, _KEY_TILE), end - 1)
-            at = tl.load(pages + read // CACHE[1]).to(tl.int64) * CACHE[2] + read % CACHE[1] * CACHE[3]
-            at = at[:, None] + tl.minimum(tl.arange(0, 2) * 64, DIM - 1)[None, :]
+            cells = find_cells(pages, tl.minimum(begin + tl.arange(0, AHEAD), end - 1), PAGE_SIZE)
+            at = cells[:, None] * (KV_HEADS * DIM) + tl.minimum(tl.arange(0, 2) * 64, DIM - 1)[None, :]
             prefetch(keys + at)
             prefetch(values + at)
-        wait_for_inputs()
+        if not BESIDE_SHARED:
+            wait_for_inputs()
         heads = (row * KV_HEADS + kv_head) * GROUP + members
         q = tl.load(
             queries + heads[:, None] * DIM + dims, (members < GROUP)[:, None] & (dims < DIM), other=0.0
         )
         softmax = attend(
             q, members * 0 + end - 1, start_softmax(q), keys, values, pages, begin, end,
-            CACHE, None, DIM, BLOCK_KEYS, True,
+            None, PAGE_SIZE, KV_HEADS, DIM, BLOCK_KEYS, True,
         )  # fmt: skip
         _store_part(parts, log_totals, heads + stretch * KV_HEADS * GROUP, members < GROUP, softmax, DIM)
         tile, row = next_tile, row + 1
@@ -163,7 +177,7 @@ def _attend_to_shared(
     num_groups: int,
     first_part: int,
     table_width: int,
-    CACHE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -186,11 +200,11 @@ def _attend_to_shared(
     leader = tl.load(members + start)
     length = tl.load(shared_lengths + leader)
     split_size = tl.cdiv(length, num_splits * _KEY_TILE) * _KEY_TILE
-    offset = kv_head.to(tl.int64) * CACHE[4]
+    offset = kv_head * DIM
     softmax = attend(
         q, pairs, start_softmax(q), keys + offset, values + offset,
         page_table + tl.load(slots + leader).to(tl.int64) * table_width,
-        split * split_size, tl.minimum((split + 1) * split_size, length), CACHE, None, DIM, BLOCK_KEYS, False,
+        split * split_size, tl.minimum((split + 1) * split_size, length), None, PAGE_SIZE, KV_HEADS, DIM, BLOCK_KEYS, False,
     )  # fmt: skip
     heads += (first_part + rows * num_splits + split) * KV_HEADS * GROUP
     _store_part(parts, log_totals, heads, real, softmax, DIM)
@@ -257,9 +271,9 @@ def decode_attention(
     (_, heads, dim), kv_heads, group = queries.shape, constants["KV_HEADS"], constants["GROUP"]
     num_rows, num_stretches = rows.slots.shape[0], schedule.first_rows.shape[0]
     head_bytes = constants["BLOCK_DIM"] * keys.element_size()
-    block_queries, block_keys, warps, stages, programs = shared_tiling(head_bytes)
+    block_queries, block_keys, warps, stages = shared_tiling(head_bytes, card)
     full_tiles = -(-num_rows * group // block_queries)
-    num_splits = max(1, min(16, programs * card.multiprocessors // (full_tiles * kv_heads))) if shared else 0
+    num_splits = max(4, min(16, card.multiprocessors // (full_tiles * kv_heads))) if shared else 0
 
     parts = queries.new_empty(num_stretches + num_rows * (1 + num_splits), heads, dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:2])
@@ -282,9 +296,10 @@ def decode_attention(
         BLOCK_QUERIES=max(16, 1 << (group - 1).bit_length()),
         BLOCK_KEYS=tiling.keys,
         AHEAD=tiling.ahead,
+        BESIDE_SHARED=shared is not None,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=card.starts_early,
+        launch_pdl=card.starts_early and tiling.early,
     )
     block_heads, block_parts, warps = merge_tiling(num_rows)
     _merge_parts[(num_rows, -(-heads // block_heads))](
@@ -304,15 +319,15 @@ def num_stretches(num_rows: int, kv_heads: int, head_bytes: int, device: torch.d
 
 def stretch_tiling(row_heads: int, head_bytes: int) -> Tiling:
     if head_bytes > 256:
-        return Tiling(32, 4, 2, 2, False)
-    return Tiling(64, 4, 3, 1, True) if row_heads <= 16 else Tiling(32, 2, 5, 4, False)
+        return Tiling(32, 4, 2, 2, 0)
+    return Tiling(64, 2, 5, 2, 0)
 
 
-def shared_tiling(head_bytes: int) -> tuple[int, int, int, int, int]:
-    """Queries and keys in a tile, warps, pipeline stages, and programs for each multiprocessor."""
-    return (64, 64, 4, 3, 2) if head_bytes <= 256 else (32, 32, 4, 2, 2)
+def shared_tiling(head_bytes: int, card: Card) -> tuple[int, int, int, int]:
+    """Queries and keys in a tile, warps and pipeline stages."""
+    return (64, 64, 4, 5 if card.has_large_tiles else 3) if head_bytes <= 256 else (32, 32, 4, 2)
 
 
 def merge_tiling(num_rows: int) -> tuple[int, int, int]:
     """Heads and parts in a tile, and warps. Few rows have many parts each."""
-    return (1, 16, 1) if num_rows <= 16 else (8, 2, 2)
+    return (1, 8, 1) if num_rows <= 16 else (8, 2, 4)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.launch_triton import card_of, wait_for_inputs
+from minisgl_kernels.card import card_of
+from minisgl_kernels.early_start_triton import wait_for_inputs
 
 _INF = tl.constexpr(float("inf"))
 _LARGE = tl.constexpr(1e30)

@@ -1,25 +1,16 @@
 """With few rows a product is bound by reading the weight, and by launches. With many, cuBLAS is faster."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels.activation_triton import silu_and_multiply
-from minisgl_kernels.launch_triton import Card, card_of, prefetch, wait_for_inputs
+from minisgl_kernels.card import card_of
+from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
+from minisgl_kernels.linear_tiling import choose_tiling
 from minisgl_kernels.norm import Norm
 from minisgl_kernels.norm_triton import rms_norm
-
-
-class Tiling(NamedTuple):
-    rows: int
-    lines: int  # of the weight; a gated product has two for each output
-    depth: int
-    warps: int
-    stages: int
-    ahead: int  # how much of each line is fetched before the inputs are there
 
 
 @triton.jit
@@ -102,27 +93,32 @@ def _few_rows(
     K: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr,
     LINES: tl.constexpr,
     DEPTH: tl.constexpr,
     AHEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     # Neighbouring programs share lines of the weight, so that those come from memory once.
     block, row_block = tl.program_id(0) // tl.cdiv(num_rows, ROWS), tl.program_id(0) % tl.cdiv(num_rows, ROWS)
-    rows, depth = row_block * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
     weight += _weight_lines(block, N, GATED, LINES).to(tl.int64)[None, :] * K
     if AHEAD:
         prefetch(weight + tl.minimum(tl.arange(0, AHEAD // 64)[:, None] * 64, K - 1))
     wait_for_inputs()
-    acc = tl.zeros((ROWS, LINES), tl.float32)
+    if SPLITS == 1:
+        depth, acc = tl.arange(0, DEPTH), tl.zeros((ROWS, LINES), tl.float32)
+    else:
+        # With few lines, warps would wait on one chain of products. So each takes a part of the depth.
+        depth = tl.arange(0, SPLITS)[:, None] * (DEPTH // SPLITS) + tl.arange(0, DEPTH // SPLITS)[None, :]
+        acc = tl.zeros((SPLITS, ROWS, LINES), tl.float32)
+    across, down = tl.expand_dims(depth, -2), tl.expand_dims(depth, -1)
     for first in range(0, K, DEPTH):
-        inside = (depth < K - first) | (K % DEPTH == 0)
-        x = tl.load(
-            inputs + rows * K + first + depth[None, :], (rows < num_rows) & inside[None, :], other=0.0
-        )
-        tile = tl.load(weight + first + depth[:, None], inside[:, None], other=0.0)
-        acc = tl.dot(x, tile, acc, input_precision="ieee")
-    _finish(acc, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+        left = DEPTH if K % DEPTH == 0 else K - first
+        x = tl.load(inputs + rows * K + first + across, (rows < num_rows) & (across < left), other=0.0)
+        acc = tl.dot(x, tl.load(weight + first + down, down < left, other=0.0), acc, input_precision="ieee")
+    sums = acc if SPLITS == 1 else tl.sum(acc, 0)
+    _finish(sums, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
 
 
 def linear(
@@ -136,32 +132,22 @@ def linear(
 ) -> Tensor:
     rows, (lines, depth), card = inputs.shape[0], weight.shape, card_of(inputs.device)
     tiling = choose_tiling(rows, lines, depth, weight.element_size(), card)
-    if norm and (tiling is None or tiling.rows > 1):
-        inputs = rms_norm(inputs, *norm)
+    if norm and rows > 1:
+        inputs = rms_norm(inputs, *norm)  # or every program would repeat it for every row
     if tiling is None:
         return _by_cublas(inputs, weight, bias, gated, out, accumulate)
 
     width = lines // 2 if gated else lines
     out = inputs.new_empty(rows, width) if out is None else out
     grid = (-(-lines // tiling.lines) * -(-rows // tiling.rows),)
-    tensors, problem = (inputs, weight, bias, out), (width, depth, gated, accumulate)
-    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": card.starts_early}
-    if tiling.rows == 1:
-        _one_row[grid](*tensors, *(norm or (None, 0)), *problem, *tiling[1:3], tiling.ahead, **options)
-    else:
-        _few_rows[grid](*tensors, rows, *problem, *tiling[:3], tiling.ahead, **options)
-    return out
-
-
-def choose_tiling(rows: int, lines: int, depth: int, item_bytes: int, card: Card) -> Tiling | None:
-    """None leaves the product to cuBLAS."""
-    if not card.shared_bytes:
-        return Tiling(1 if rows == 1 else 16, 32, 64, 4, 1, 0) if rows <= 32 else None
+    tensors = (inputs, weight, bias, out)
+    constants = (width, depth, gated, accumulate, tiling.lines, tiling.depth, tiling.ahead)
+    options = {"num_stages": tiling.stages, "launch_pdl": card.starts_early}
     if rows == 1:
-        return Tiling(1, 4, 1024, 4, 1, 0)
-    if rows > 16 or item_bytes > 2:
-        return None
-    return Tiling(16, 16 if lines < 32 * card.multiprocessors else 32, 256, 4, 4, 1024)
+        _one_row[grid](*tensors, *(norm or (None, 0)), *constants, **options)
+    else:
+        _few_rows[grid](*tensors, rows, *constants, tiling.rows, tiling.splits, **options)
+    return out
 
 
 def _by_cublas(

@@ -2,7 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.launch_triton import Card, card_of, wait_for_inputs
+from minisgl_kernels.card import Card, card_of
+from minisgl_kernels.early_start_triton import wait_for_inputs
 from minisgl_kernels.rows import PagedRows
 from minisgl_kernels.rows_triton import ROW_ARGUMENTS
 from minisgl_kernels.softmax_triton import attend, attention_constants, find_tile, start_softmax
@@ -21,7 +22,7 @@ def _prefill(
     num_rows: int,
     table_width: int,
     WINDOW: tl.constexpr,
-    CACHE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -48,18 +49,44 @@ def _prefill(
     first_position = length - count + first_pair // GROUP
     end = tl.minimum(length, length - count + (first_pair + BLOCK_QUERIES - 1) // GROUP + 1)
     pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
-    keys, values = keys + kv_head.to(tl.int64) * CACHE[4], values + kv_head.to(tl.int64) * CACHE[4]
+    keys, values = keys + kv_head * DIM, values + kv_head * DIM
     softmax = start_softmax(q)
     if WINDOW is None:
         # Every query of the tile sees these keys, so they need no mask.
         begin = first_position // BLOCK_KEYS * BLOCK_KEYS
         softmax = attend(
-            q, q_positions, softmax, keys, values, pages, 0, begin, CACHE, WINDOW, DIM, BLOCK_KEYS, False
+            q,
+            q_positions,
+            softmax,
+            keys,
+            values,
+            pages,
+            0,
+            begin,
+            WINDOW,
+            PAGE_SIZE,
+            KV_HEADS,
+            DIM,
+            BLOCK_KEYS,
+            False,
         )
     else:
         begin = tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_KEYS * BLOCK_KEYS
     acc, _, total = attend(
-        q, q_positions, softmax, keys, values, pages, begin, end, CACHE, WINDOW, DIM, BLOCK_KEYS, True
+        q,
+        q_positions,
+        softmax,
+        keys,
+        values,
+        pages,
+        begin,
+        end,
+        WINDOW,
+        PAGE_SIZE,
+        KV_HEADS,
+        DIM,
+        BLOCK_KEYS,
+        True,
     )
     tl.store(out + heads[:, None] * DIM + dims, acc / tl.maximum(total, 1e-30)[:, None], inside)
 
@@ -89,4 +116,4 @@ def prefill_tiling(pairs: int, head_bytes: int, card: Card) -> tuple[int, int, i
     if head_bytes > 256:
         return 32, 32, 4, 2
     fills_the_card = pairs >= 128 * card.multiprocessors
-    return (128, 64, 8, 5) if fills_the_card and card.shared_bytes > 200_000 else (64, 64, 4, 3)
+    return (128, 64, 8, 5) if fills_the_card and card.has_large_tiles else (64, 64, 4, 3)

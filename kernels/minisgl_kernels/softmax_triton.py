@@ -7,13 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
 def attention_constants(queries: Tensor, keys: Tensor) -> dict[str, Any]:
     _, page_size, kv_heads, dim = keys.shape
     return {
-        "CACHE": (math.log2(math.e) / math.sqrt(dim), page_size, *keys.stride()[:3]),
+        "PAGE_SIZE": page_size,
         "KV_HEADS": kv_heads,
         "GROUP": queries.shape[1] // kv_heads,
         "DIM": dim,
@@ -40,6 +41,11 @@ def find_tile(
 
 
 @triton.jit
+def find_cells(pages: tl.tensor, positions: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(pages + positions // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE
+
+
+@triton.jit
 def start_softmax(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each query: the weighted sum of values, the best score, and the sum of weights."""
     best = tl.full((q.shape[0],), NO_SCORE, tl.float32)
@@ -56,23 +62,22 @@ def attend(
     pages: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    CACHE: tl.constexpr,
     WINDOW: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold the keys from `begin` up to `end` into a running softmax, in base 2."""
-    SCALE: tl.constexpr = CACHE[0]
-    PAGE_SIZE: tl.constexpr = CACHE[1]
+    SCALE: tl.constexpr = _LOG2_E * DIM**-0.5
     acc, best, total = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
     for first in range(begin, end, BLOCK_KEYS):
         positions = first + tl.arange(0, BLOCK_KEYS)
         # Past the end, the last cell is read again: the cells after it may hold anything, NaN included.
         read = tl.minimum(positions, end - 1) if MASKED else positions
-        cells = tl.load(pages + read // PAGE_SIZE).to(tl.int64) * CACHE[2] + read % PAGE_SIZE * CACHE[3]
-        at = cells[:, None] + dims
+        at = find_cells(pages, read, PAGE_SIZE)[:, None] * (KV_HEADS * DIM) + dims
         k = tl.load(keys + at) if q.shape[1] == DIM else tl.load(keys + at, dims < DIM, other=0.0)
         v = tl.load(values + at) if q.shape[1] == DIM else tl.load(values + at, dims < DIM, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from minisgl.config import Config, overlap_depth
 from minisgl.core.messages import Abort, Request, SchedulerEvent
 from minisgl.core.plan import Capacity, StepPlan, StepResult
@@ -22,9 +24,13 @@ class Executor(Protocol):
 
 
 class Engine:
-    def __init__(self, config: Config, executor: Executor) -> None:
+    def __init__(self, config: Config, executor: Executor, streams: bool = True) -> None:
+        """Without `streams`, nobody minds a gap between tokens, so every step may be as large as any."""
         self.executor = executor
-        self.scheduler = Scheduler(executor.capacity, reuse_prefixes=config.cache_type == "radix")
+        capacity = executor.capacity
+        if not streams:
+            capacity = replace(capacity, max_mixed_step_tokens=capacity.max_prefill_tokens)
+        self.scheduler = Scheduler(capacity, reuse_prefixes=config.cache_type == "radix")
         self.depth = overlap_depth()
 
     def accept(self, inbox: list[Request | Abort]) -> list[SchedulerEvent]:

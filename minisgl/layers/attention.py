@@ -50,7 +50,10 @@ class Attention(nn.Module):
         self.cache_layout = {"keys": cell, "values": cell}
         self.cache: dict[str, Tensor] = {}
 
-    def forward(self, inputs: Normed, residual: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+    def forward(
+        self, inputs: Normed, residual: Tensor, cos_sin: Tensor, batch: Batch, kept: Tensor | None
+    ) -> Tensor:
+        """All tokens write their KV, but only those in `kept`, if it is given, go on."""
         keys, values = self.cache["keys"], self.cache["values"]
         queries = rotate_and_cache(
             self.qkv(inputs), cos_sin, keys, values, batch.cells, self.q_norm, self.k_norm, self.eps
@@ -58,4 +61,6 @@ class Attention(nn.Module):
         attended = torch.empty_like(queries)
         for attend in batch.attends:
             attend(queries, keys, values, attended, window=self.window)
+        if kept is not None:
+            attended, residual = attended.index_select(0, kept), residual.index_select(0, kept)
         return self.output(attended.flatten(1), residual)

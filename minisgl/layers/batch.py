@@ -13,3 +13,4 @@ class Batch:
     positions: Tensor
     cells: Tensor  # where each token's KV goes
     attends: list[Attend]  # one for the decode rows and one for the prefill rows, where there are any
+    sampled: Tensor | None  # the tokens whose logits are wanted, unless all are

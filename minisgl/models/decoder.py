@@ -30,8 +30,8 @@ class Block(nn.Module):
             else GatedMLP(f"{name}.mlp", spec, placement)
         )
 
-    def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        hidden = self.attention(self.attention_norm(hidden), hidden, cos_sin, batch)
+    def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch, kept: Tensor | None) -> Tensor:
+        hidden = self.attention(self.attention_norm(hidden), hidden, cos_sin, batch, kept)
         return self.mlp(self.mlp_norm(hidden), hidden)
 
 
@@ -44,16 +44,15 @@ class Decoder(nn.Module):
         self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, placement)
         self.head = self.embedding if spec.tied_embeddings else VocabularyMatrix(HEAD, spec, placement)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The last hidden state of every token. `logits` is left for the few that are sampled."""
+    def forward(self, batch: Batch, logits: Tensor) -> None:
+        """Fills `logits`, which has a row for each sampled token."""
         hidden = self.embedding.embed(batch.token_ids)
         cos_sin = self.rope(batch.positions)
-        for block in self.blocks:
-            hidden = block(hidden, cos_sin, batch)
-        return hidden
-
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self.head.logits(self.norm(hidden), out)
+        *blocks, last = self.blocks
+        for block in blocks:
+            hidden = block(hidden, cos_sin, batch, kept=None)
+        hidden = last(hidden, cos_sin, batch, kept=batch.sampled)
+        self.head.logits(self.norm(hidden), logits)
 
     def attention_layers(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]

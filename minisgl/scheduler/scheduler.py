@@ -12,6 +12,7 @@ from minisgl.scheduler.shared_prefixes import find_shared_prefixes
 
 @dataclass
 class Totals:
+    steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -79,6 +80,7 @@ class Scheduler:
         self.pool.give_back(duplicates)
         if not leases:
             return None
+        self.totals.steps += 1
         self.in_flight.append(leases[: plan.num_sampled])
         return plan
 

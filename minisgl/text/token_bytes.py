@@ -1,6 +1,7 @@
 """The bytes that a token adds to the text before it."""
 
 import re
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -13,7 +14,11 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
-        self.tokenizer = tokenizer
+        # Past transformers' wrapper, which would cost several times the work.
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._name = backend.id_to_token if backend else tokenizer.convert_ids_to_tokens
+        slow_decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode = partial(backend.decode if backend else slow_decode, skip_special_tokens=False)
         added = tokenizer.added_tokens_decoder
         self.special_ids = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         self.byte_of_symbol = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -26,7 +31,7 @@ class TokenBytes(dict[int, bytes]):
         return spelled
 
     def _spell(self, token_id: int) -> bytes:
-        name = self.tokenizer.convert_ids_to_tokens(token_id)
+        name = self._name(token_id)
         if name is None:  # a model's vocabulary is often padded beyond its tokenizer's
             return b""
         text = self._decode([*self.anchor, token_id])[self.anchor_length :]
@@ -37,6 +42,3 @@ class TokenBytes(dict[int, bytes]):
             if all(symbol in self.byte_of_symbol for symbol in name):
                 return bytes(self.byte_of_symbol[symbol] for symbol in name)
         return text.encode()
-
-    def _decode(self, token_ids: list[int]) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

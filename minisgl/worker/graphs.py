@@ -15,6 +15,7 @@ from minisgl.worker.sampler import Sampler
 Replay = Callable[[], None]
 
 _PREFILL_ROWS = 32  # a step with more prompts than this is launched kernel by kernel
+_BARE_PREFILL_TOKENS = 256  # up to here, idle decode kernels would be a noticeable part of a lone prompt
 
 
 def graph_sizes(capacity: Capacity, max_decodes: int, mixed: bool) -> list[StepSize]:
@@ -29,6 +30,8 @@ def graph_sizes(capacity: Capacity, max_decodes: int, mixed: bool) -> list[StepS
             decodes, prefills = min(tokens, max_decodes), min(tokens, capacity.num_slots, _PREFILL_ROWS)
             sampled = min(tokens, decodes + prefills, capacity.num_slots)
             sizes.append(StepSize(tokens, decodes, prefills, sampled, decodes > 1))
+            if tokens <= _BARE_PREFILL_TOKENS:
+                sizes.append(StepSize(tokens, 0, prefills, prefills, False))
     return sorted(sizes)
 
 

@@ -25,9 +25,8 @@ class StepSize(NamedTuple):
     @classmethod
     def of(cls, plan: StepPlan) -> "StepSize":
         decodes, shares = plan.num_decodes, bool(plan.shared_prefixes)
-        return cls(
-            decodes + len(plan.prompt_tokens), decodes, len(plan.slots) - decodes, plan.num_sampled, shares
-        )
+        sampled = max(plan.num_sampled, 1)  # a row of padding spares the model a case with no rows
+        return cls(decodes + len(plan.prompt_tokens), decodes, len(plan.slots) - decodes, sampled, shares)
 
     def holds(self, other: "StepSize") -> bool:
         return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))

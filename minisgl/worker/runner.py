@@ -40,10 +40,8 @@ class Runner:
             attends.append(self.backends.decode.plan_decode(self.decode_rows(step)))
         if size.prefills:
             attends.append(self.backends.prefill.plan_prefill(self._rows(step, size.decodes, size.prefills)))
-        hidden = self.model(Batch(*inputs, attends))
-        if size.sampled:
-            sampled = hidden.index_select(0, columns.sampled_tokens) if size.prefills else hidden
-            self.model.logits(sampled, self.logits[: size.sampled])
+        batch = Batch(*inputs, attends, columns.sampled_tokens if size.prefills else None)
+        self.model(batch, self.logits[: size.sampled])
 
     def decode_rows(self, step: Step) -> Rows:
         columns = step.device

@@ -81,7 +81,6 @@ class Worker:
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:
         self.tables.write_pages(plan.page_writes)
-        self.sampler.admit(plan.joins)
         size = StepSize.of(plan)
         if graph := self.graphs.find(size):
             step = graph.load(plan)
@@ -90,6 +89,7 @@ class Worker:
             host = lay_out(plan, size, self.tables.spare_slot)
             step = Step(size, host, unpack(upload(pack(host), self.device), host))
             self.runner.forward(step)
+        self.sampler.admit(plan.joins)
         if plan.num_sampled:
             self.sampler.sample(self.runner.logits, plan, step.device, graph.draw if graph else None)
         # The copy lands in pinned memory, and is valid once the event has passed.

@@ -41,9 +41,10 @@ def check(dtype, rows, lines, depth, use):
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("rows", [1, 3, 19, 300])
-def test_ragged_sizes(dtype, rows, use):
-    check(dtype, rows, 74, 200, USES[use])
+@pytest.mark.parametrize("rows", [1, 3, 19, 70, 300])
+@pytest.mark.parametrize(("lines", "depth"), [(62, 1100), (150, 72)])
+def test_ragged_sizes(dtype, rows, lines, depth, use):
+    check(dtype, rows, lines, depth, USES[use])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")

@@ -54,8 +54,9 @@ def test_only_an_incomplete_character_is_held_back(request, kind):
 
 
 def test_the_tokenizers_work_does_not_grow_with_the_output(byte_level, monkeypatch):
-    decoded, decode = [], byte_level.decode
-    monkeypatch.setattr(byte_level, "decode", lambda ids, **how: decoded.extend(ids) or decode(ids, **how))
+    backend = byte_level.backend_tokenizer
+    decoded, decode = [], backend.decode
+    monkeypatch.setattr(backend, "decode", lambda ids, **how: decoded.extend(ids) or decode(ids, **how))
 
     def work(length):
         decoded.clear()

@@ -1,31 +1,13 @@
-"""What the Triton kernels share about the card, and about starting early.
+"""Starting early.
 
 From Hopper on, a kernel may start while the one before it still runs (programmatic dependent launch). Each
 of its programs must then call `wait_for_inputs` before it reads an activation, writes anything or leaves.
 Until then it can fetch weights and the step's tables, which hides much of a short kernel's latency.
 """
 
-import functools
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
-
-
-class Card(NamedTuple):
-    multiprocessors: int
-    starts_early: bool
-    shared_bytes: int  # the most that one program can have
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return Card(2, False, 0)  # for Triton's interpreter: small, so that it is quick and still splits work
-    found: Any = torch.cuda.get_device_properties(device)
-    return Card(found.multi_processor_count, found.major >= 9, found.shared_memory_per_block_optin)
 
 
 @triton.jit
