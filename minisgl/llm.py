@@ -10,10 +10,11 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import MappingProxyType
 from typing import Any, Self, TypedDict
 
+import msgspec
 import torch
 from tqdm import tqdm
 
@@ -203,6 +204,8 @@ def _prompt(given: Any) -> Prompt:
         if isinstance(given, str):
             given.encode()
             return given
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(given, list[int])  # several times as fast, where the ids are plain ints
         return list(map(operator.index, given))
     except (TypeError, UnicodeError):
         raise RequestError("a prompt must be valid Unicode text or a list of token ids", "prompt") from None

@@ -1,15 +1,14 @@
 """Programs leave parts: an output for some of a row's keys, and its log-sum-exp. The last kernel merges."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels import decode
-from minisgl_kernels.card import Card, card_of
+from minisgl_kernels.card import card_of
 from minisgl_kernels.decode import Schedule, SharedPrefixes
+from minisgl_kernels.decode_tiling import merge_tiling, shared_tiling, stretch_tiling
 from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
 from minisgl_kernels.rows import PagedRows
 from minisgl_kernels.softmax_triton import (
@@ -22,15 +21,6 @@ from minisgl_kernels.softmax_triton import (
 )
 
 _KEY_TILE = tl.constexpr(decode.KEY_TILE)
-
-
-class Tiling(NamedTuple):
-    keys: int
-    warps: int
-    stages: int
-    programs: int  # for each multiprocessor
-    ahead: int
-    early: bool = True
 
 
 @triton.jit
@@ -200,11 +190,11 @@ def _attend_to_shared(
     leader = tl.load(members + start)
     length = tl.load(shared_lengths + leader)
     split_size = tl.cdiv(length, num_splits * _KEY_TILE) * _KEY_TILE
-    offset = kv_head * DIM
     softmax = attend(
-        q, pairs, start_softmax(q), keys + offset, values + offset,
+        q, pairs, start_softmax(q), keys + kv_head * DIM, values + kv_head * DIM,
         page_table + tl.load(slots + leader).to(tl.int64) * table_width,
-        split * split_size, tl.minimum((split + 1) * split_size, length), None, PAGE_SIZE, KV_HEADS, DIM, BLOCK_KEYS, False,
+        split * split_size, tl.minimum((split + 1) * split_size, length),
+        None, PAGE_SIZE, KV_HEADS, DIM, BLOCK_KEYS, False,
     )  # fmt: skip
     heads += (first_part + rows * num_splits + split) * KV_HEADS * GROUP
     _store_part(parts, log_totals, heads, real, softmax, DIM)
@@ -270,7 +260,7 @@ def decode_attention(
     constants, card = attention_constants(queries, keys), card_of(queries.device)
     (_, heads, dim), kv_heads, group = queries.shape, constants["KV_HEADS"], constants["GROUP"]
     num_rows, num_stretches = rows.slots.shape[0], schedule.first_rows.shape[0]
-    head_bytes = constants["BLOCK_DIM"] * keys.element_size()
+    head_bytes = dim * keys.element_size()
     block_queries, block_keys, warps, stages = shared_tiling(head_bytes, card)
     full_tiles = -(-num_rows * group // block_queries)
     num_splits = max(4, min(16, card.multiprocessors // (full_tiles * kv_heads))) if shared else 0
@@ -299,7 +289,7 @@ def decode_attention(
         BESIDE_SHARED=shared is not None,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=card.starts_early and tiling.early,
+        launch_pdl=card.starts_early and (tiling.early or shared is not None),
     )
     block_heads, block_parts, warps = merge_tiling(num_rows)
     _merge_parts[(num_rows, -(-heads // block_heads))](
@@ -309,25 +299,3 @@ def decode_attention(
         num_stages=1,
         launch_pdl=card.starts_early,
     )
-
-
-def num_stretches(num_rows: int, kv_heads: int, head_bytes: int, device: torch.device) -> int:
-    """As many as run at once."""
-    programs = stretch_tiling(num_rows * kv_heads, head_bytes).programs * card_of(device).multiprocessors
-    return max(1, programs // kv_heads)
-
-
-def stretch_tiling(row_heads: int, head_bytes: int) -> Tiling:
-    if head_bytes > 256:
-        return Tiling(32, 4, 2, 2, 0)
-    return Tiling(64, 2, 5, 2, 0)
-
-
-def shared_tiling(head_bytes: int, card: Card) -> tuple[int, int, int, int]:
-    """Queries and keys in a tile, warps and pipeline stages."""
-    return (64, 64, 4, 5 if card.has_large_tiles else 3) if head_bytes <= 256 else (32, 32, 4, 2)
-
-
-def merge_tiling(num_rows: int) -> tuple[int, int, int]:
-    """Heads and parts in a tile, and warps. Few rows have many parts each."""
-    return (1, 8, 1) if num_rows <= 16 else (8, 2, 4)

@@ -1,4 +1,4 @@
-"""How a product with few rows is cut among programs. The rules were fitted on an H100, inside whole layers."""
+"""How a small product is cut among programs. The rules were fitted on an H100, inside whole layers."""
 
 import functools
 from typing import NamedTuple

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
 from minisgl.attention.long_prompts import LongPrompts
+from minisgl_kernels.card import card_of
 from minisgl_kernels.decode import decode_attention, schedule_decode
+from minisgl_kernels.decode_tiling import num_stretches
 from minisgl_kernels.prefill import prefill_attention
 
 
@@ -18,33 +20,17 @@ class TritonBackend(AttentionBackend):
         self.shape = shape
 
     def plan_decode(self, rows: Rows) -> Attend:
-        from minisgl_kernels.decode_triton import num_stretches  # a CPU build of torch has no triton
-
         shape = self.shape
-        stretches = num_stretches(
-            len(rows.lengths), shape.kv_heads, shape.head_dim * shape.dtype.itemsize, shape.device
-        )
-        schedules = {
-            window: schedule_decode(
-                rows.paged.lengths,
-                rows.shared.lengths if rows.shared and not window else None,
-                window,
-                stretches,
-            )
-            for window in shape.windows
-        }
+        head_bytes = shape.head_dim * shape.dtype.itemsize
+        stretches = num_stretches(len(rows.lengths), shape.kv_heads, head_bytes, card_of(shape.device))
+        plans = {}
+        for window in shape.windows:
+            shared = None if window else rows.shared
+            shared_lengths = shared.lengths if shared else None
+            plans[window] = schedule_decode(rows.paged.lengths, shared_lengths, window, stretches), shared
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None) -> None:
-            decode_attention(
-                queries,
-                keys,
-                values,
-                out,
-                rows.paged,
-                window,
-                schedules[window],
-                None if window else rows.shared,
-            )
+            decode_attention(queries, keys, values, out, rows.paged, window, *plans[window])
 
         return attend
 

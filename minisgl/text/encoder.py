@@ -3,7 +3,9 @@
 import hashlib
 import secrets
 from collections.abc import Collection
+from typing import Annotated, Any
 
+import msgspec
 from transformers import PreTrainedTokenizerBase
 
 from minisgl.config import Config
@@ -24,6 +26,8 @@ class Encoder:
         self.template = ChatTemplate(tokenizer, config.chat_template)
         self.context = config.max_seq_len_override or checkpoint.spec.max_positions
         self.vocab_size = checkpoint.spec.vocab_size
+        token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=self.vocab_size)]
+        self.valid_ids = list[token_id]
         eos = tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
 
@@ -68,11 +72,13 @@ class Encoder:
         return ids
 
     def _check_ids(self, token_ids: Collection[int], field: str) -> None:
-        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= extreme < self.vocab_size:
-                raise RequestError(
-                    f"{field} has the token id {extreme}, but ids run from 0 to {self.vocab_size - 1}", field
-                )
+        try:
+            msgspec.convert(list(token_ids), self.valid_ids)
+        except msgspec.ValidationError:
+            wrong = next(token for token in token_ids if not 0 <= token < self.vocab_size)
+            raise RequestError(
+                f"{field} has the token id {wrong}, but ids run from 0 to {self.vocab_size - 1}", field
+            ) from None
 
 
 def _noise_key(seed: int, choice: int) -> int:
