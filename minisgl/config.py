@@ -38,7 +38,7 @@ class Flag:
                 isinstance(value, self.kind) and value != "" and (not self.choices or value in self.choices)
             )
         is_number = isinstance(value, numbers.Integral if self.kind is int else numbers.Real)
-        return is_number and self.low <= value <= self.high
+        return is_number and not isinstance(value, bool) and self.low <= value <= self.high
 
 
 def _flag(default: Any, kind: type, group: str, help: str, *aliases: str, **limits: Any) -> Any:

@@ -18,7 +18,7 @@ from minisgl.config import Config
 from tests.kernels.twins import assert_close, scattered_rows
 
 # The meta device passes for a GPU, and allocates nothing.
-SHAPE = AttentionShape(4, 2, 64, frozenset([None]), torch.bfloat16, torch.device("meta"))
+SHAPE = AttentionShape(4, 2, 64, 256, frozenset([None]), torch.bfloat16, torch.device("meta"))
 
 
 def choose(name, shape=SHAPE, **flags):
@@ -65,13 +65,26 @@ def split_at(tensor, starts, longest):
 
 class Version3:
     def flash_attn_with_kvcache(
-        q, k_cache, v_cache, *, cache_seqlens, page_table, cu_seqlens_q, max_seqlen_q, causal, window_size
+        q,
+        k_cache,
+        v_cache,
+        *,
+        cache_seqlens,
+        page_table,
+        cu_seqlens_q,
+        max_seqlen_q,
+        num_splits,
+        causal,
+        window_size,
     ):
+        assert num_splits == 1 or max_seqlen_q == 1
         rows = split_at(q, cu_seqlens_q, max_seqlen_q)
         return torch.cat(attend_paged(rows, k_cache, v_cache, page_table, cache_seqlens, causal, window_size))
 
 
 class Version2:
+    __version__ = "2.8.3.post2"
+
     def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal, window_size):
         assert k_cache.shape[1] % 256 == 0
         return torch.stack(attend_paged(q, k_cache, v_cache, block_table, cache_seqlens, causal, window_size))
@@ -113,6 +126,13 @@ def test_a_mixed_step_against_stand_ins_for_flash_attn(
         for attend in (backend.plan_decode(part(0, 2)), backend.plan_prefill(part(2, 6))):
             attend(*tensors, out, window=window)
     assert_close(actual, expected)
+
+
+def test_a_flash_attn_whose_decode_cannot_be_captured_does_only_prefill(machine, monkeypatch):
+    monkeypatch.setattr(Version2, "__version__", "2.8.4")
+    machine(8, flash_attn=Version2)
+    chosen = choose("fa")
+    assert (chosen.decode.name, chosen.page_size) == ("fa (FlashAttention-2's prefill, Triton's decode)", 16)
 
 
 def test_without_flash_attn_the_log_says_what_runs(machine, caplog):

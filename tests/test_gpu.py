@@ -24,6 +24,7 @@ SIZES = {
 # Requests end one by one, so the steps pass through graphs of several sizes, padded and full, down to
 # 3, 2 and 1 rows.
 PROMPTS = random_prompts([3000, 700, 1, 530, 65, 900, 17, 256, 130, 513, 40], vocab=32003, shared=512)
+LONG = random_prompts([4500], vocab=999)[0]
 COUNTS = [6 + 3 * i for i in range(len(PROMPTS))]
 
 
@@ -72,6 +73,17 @@ def test_agrees_with_transformers(folder, graph, no_overlap, monkeypatch):
     assert_agrees(folder, cuda_graph_max_bs=graph)
 
 
+@pytest.mark.parametrize("graph", [16, 0])
+def test_a_long_prompt_and_rows_that_share_it_agree(folder, graph):
+    prompts = [LONG[: 4300 + i] + [i] * 9 for i in range(6)] + [PROMPTS[1]]
+    config = Config(
+        str(folder), "bfloat16", num_pages=16384, max_running_requests=16, cuda_graph_max_bs=graph
+    )
+    recorded = run_and_record(config, prompts, COUNTS[:7])
+    ours, theirs = errors_against_float32(folder, prompts, *recorded, torch.bfloat16)
+    assert ours <= 2 * theirs
+
+
 def test_agrees_in_float16(folder):
     assert_agrees(folder, "float16")
 
@@ -102,14 +114,16 @@ def test_two_ranks_on_one_card_agree(request, model, disable_pynccl):
     assert_agrees(folder, tensor_parallel_size=2, gpu_ids="0,0", disable_pynccl=disable_pynccl)
 
 
-@pytest.mark.parametrize("graph", [16, 0])
-def test_a_step_neither_waits_for_the_device_nor_compiles(folder, graph, monkeypatch):
+@pytest.mark.parametrize(("graph", "chunk"), [(16, 8192), (16, 2000), (0, 8192)])
+def test_a_step_neither_waits_for_the_device_nor_compiles(folder, graph, chunk, monkeypatch):
     import triton
 
     elaborate = SamplingParams(
         1.0, 20, 0.9, max_tokens=9, min_tokens=4, frequency_penalty=1, logit_bias={3: 1}
     )
-    with LLM(folder, "bfloat16", num_pages=16384, max_running_requests=16, graph=graph) as llm:
+    with LLM(
+        folder, "bfloat16", num_pages=16384, max_running_requests=16, graph=graph, max_prefill_length=chunk
+    ) as llm:
         worker, compiled = llm._engine.executor, []
         submit = worker.submit
 
@@ -124,8 +138,8 @@ def test_a_step_neither_waits_for_the_device_nor_compiles(folder, graph, monkeyp
         monkeypatch.setattr(
             triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
         )
-        for params in (elaborate, SamplingParams(max_tokens=9, ignore_eos=True)):
-            assert all(len(output["token_ids"]) >= 4 for output in llm.generate(PROMPTS, params))
+        for params in (SamplingParams(max_tokens=9, ignore_eos=True), elaborate):
+            assert all(len(output["token_ids"]) >= 4 for output in llm.generate([LONG, *PROMPTS], params))
     assert not compiled
 
 

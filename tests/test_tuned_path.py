@@ -32,6 +32,7 @@ def replayed(monkeypatch):
         worker, "choose_placement", lambda *given: dataclasses.replace(place(*given), fused_moe=True)
     )
     monkeypatch.setattr(worker, "graph_sizes", lambda capacity, _, mixed: sizes_for(capacity, 4, mixed))
+    monkeypatch.setattr(worker, "prepack", lambda model: None)
     monkeypatch.setattr(graphs, "_Capturer", lambda: lambda launch: launch)
     monkeypatch.setattr(
         graphs.StepGraph, "load", lambda graph, plan: steps.append((graph.size, plan)) or load(graph, plan)

@@ -2,6 +2,7 @@
 
 import inspect
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -26,7 +27,11 @@ def linear(
 
     The result goes into `out`, which may be float32, or with `accumulate` is added to it.
     """
-    product = F.linear(_rms_norm(inputs, *norm) if norm else inputs, weight, bias)
+    inputs = _rms_norm(inputs, *norm) if norm else inputs
+    if weight.is_mkldnn:
+        product = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    else:
+        product = F.linear(inputs, weight, bias)
     product = _silu_and_multiply(product) if gated else product
     if out is None:
         return product

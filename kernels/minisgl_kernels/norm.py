@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.dispatch import with_triton_twin
@@ -13,5 +13,4 @@ class Norm(NamedTuple):
 
 @with_triton_twin
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = hidden.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(hidden.dtype)
+    return F.rms_norm(hidden, weight.shape, weight, eps)

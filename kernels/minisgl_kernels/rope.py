@@ -37,9 +37,10 @@ def rotate_and_cache(
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if q_norm is not None and k_norm is not None:
         q, k = _rms_norm(q, q_norm, eps), _rms_norm(k, k_norm, eps)
-    first, second = torch.cat([q, k], dim=1).chunk(2, dim=-1)
-    cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
+    first, second = torch.cat([q, k], dim=1).float().chunk(2, dim=-1)
+    cos, sin = cos_sin.chunk(2, dim=1)
+    halves = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
+    rotated = torch.cat(halves, dim=-1).to(qkv.dtype)
     keys.view(-1, kv_heads, head_dim)[cells] = rotated[:, -kv_heads:]
     values.view(-1, kv_heads, head_dim)[cells] = v
     return rotated[:, :-kv_heads].contiguous()

@@ -17,6 +17,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    max_rows: int
     windows: frozenset[int | None]
     dtype: torch.dtype
     device: torch.device

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import re
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -26,7 +27,12 @@ def flash_attn_backend(shape: AttentionShape) -> AttentionBackend:
     if card_generation(shape) == 9 and (library := _installed("flash_attn_interface")):
         return FlashAttention3(library)
     if library := _installed("flash_attn"):
-        return FlashAttention2(shape, library)
+        if tuple(map(int, re.findall(r"\d+", library.__version__)[:3])) < (2, 8, 4):
+            return FlashAttention2(shape, library)
+        logger.warning(
+            "This flash-attn's decode waits for the GPU, which a graph can't, so Triton does decode"
+        )
+        return FlashAttention2Prefill(shape, library)
     logger.warning(
         "flash-attn is not installed (%s), so PyTorch's FlashAttention does prefill and Triton does decode",
         _INSTALL,
@@ -42,7 +48,13 @@ class FlashAttention3(AttentionBackend):
     def __init__(self, library: ModuleType) -> None:
         self.library = library
 
+    def plan_decode(self, rows: Rows) -> Attend:
+        return self._plan(rows, num_splits=0)  # as many as the library sees fit
+
     def plan_prefill(self, rows: Rows) -> Attend:
+        return self._plan(rows, num_splits=1)  # splits of many short prompts would take gigabytes
+
+    def _plan(self, rows: Rows, num_splits: int) -> Attend:
         table, slots, lengths, starts = rows.paged
         pages, starts, longest = table[slots], starts - rows.starts[0], rows.longest_count
 
@@ -53,13 +65,12 @@ class FlashAttention3(AttentionBackend):
                 page_table=pages,
                 cu_seqlens_q=starts,
                 max_seqlen_q=longest,
+                num_splits=num_splits,
                 causal=True,
                 window_size=_window_size(window),
             )
 
         return attend
-
-    plan_decode = plan_prefill
 
 
 class BundledFlashAttention(TritonBackend):
@@ -95,12 +106,23 @@ class BundledFlashAttention(TritonBackend):
         )[0]
 
 
-class FlashAttention2(BundledFlashAttention):
-    name = "fa (FlashAttention-2)"
+class FlashAttention2Prefill(BundledFlashAttention):
+    name = "fa (FlashAttention-2's prefill, Triton's decode)"
 
     def __init__(self, shape: AttentionShape, library: ModuleType) -> None:
         super().__init__(shape)
         self.library = library
+
+    def _attend_unpaged(
+        self, q: Tensor, k: Tensor, v: Tensor, run: "_GatheredRun", window: int | None
+    ) -> Tensor:
+        return self.library.flash_attn_varlen_func(
+            q, k, v, *run.extents, causal=True, window_size=_window_size(window)
+        )
+
+
+class FlashAttention2(FlashAttention2Prefill):
+    name = "fa (FlashAttention-2)"
 
     def page_size_for(self, wanted: int, decoding: bool) -> int:
         return -(-wanted // 256) * 256 if decoding else wanted
@@ -118,13 +140,6 @@ class FlashAttention2(BundledFlashAttention):
             )
 
         return attend
-
-    def _attend_unpaged(
-        self, q: Tensor, k: Tensor, v: Tensor, run: "_GatheredRun", window: int | None
-    ) -> Tensor:
-        return self.library.flash_attn_varlen_func(
-            q, k, v, *run.extents, causal=True, window_size=_window_size(window)
-        )
 
 
 class _GatheredRun:

@@ -11,7 +11,7 @@ from torch import Tensor
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
 from minisgl.attention.requirements import require_flashinfer, require_shape
 
-_WORKSPACE_BYTES = 256 * 2**20  # for the parts of split rows
+_LEAST_WORKSPACE_BYTES = 256 * 2**20
 _SCHEDULE_BYTES = 8 * 2**20
 
 
@@ -22,7 +22,7 @@ class FlashInferBackend(AttentionBackend):
         require_shape(flag_value, shape, (64, 128, 256), "64, 128 or 256")
         self.library = require_flashinfer(flag_value)
         self.shape = shape
-        self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=shape.device)
+        self.workspace = torch.zeros(_workspace_bytes(shape), dtype=torch.uint8, device=shape.device)
         self.decoder = partial(
             self.library.BatchDecodeWithPagedKVCacheWrapper, self.workspace, "NHD", use_tensor_cores=True
         )
@@ -99,6 +99,12 @@ class _Planner:
         self, tokens: slice, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None
     ) -> None:
         self.wrappers[window].run(queries[tokens], (keys, values), out=out[tokens])
+
+
+def _workspace_bytes(shape: AttentionShape) -> int:
+    """For the parts of split rows: in a graph, float32 outputs for the most tiles that rows can make."""
+    tiles = shape.max_rows * (shape.heads // shape.kv_heads + 16) // 16 + 1
+    return max(_LEAST_WORKSPACE_BYTES, 4 * shape.heads * tiles * 16 * (shape.head_dim + 2))
 
 
 def _pages_end_to_end(rows: Rows, page_starts: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Plain PyTorch, for any device: gather the rows' KV from their pages, then attend."""
+"""Plain PyTorch, for any device: rows are batched by length, and read their KV through the page table."""
 
 import inspect
 from collections.abc import Iterator
@@ -27,7 +27,8 @@ class TorchBackend(AttentionBackend):
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None) -> None:
             for group in groups:
-                out[group.members] = group.attend(queries[group.members], keys, values, window)
+                attended = group.attend(queries.index_select(0, group.members), keys, values, window)
+                out.index_copy_(0, group.members, attended)
 
         return attend
 
@@ -47,8 +48,34 @@ class _DecodeGroup:
         self.visible = (positions >= 0)[:, None, None]
         slots = rows.paged.slots[self.members, None]
         self.cells = cells_of(rows.paged.page_table, slots, positions.clamp(min=0), rows.page_size)
+        self.bags: dict[int | None, tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        # Embedding bags have fast kernels only for float32 on a CPU. Elsewhere the copy costs less.
+        in_place = queries.is_cpu and queries.dtype == torch.float32
+        return (self._in_place if in_place else self._on_a_copy)(queries, keys, values, window)
+
+    def _in_place(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """Each query head is an embedding bag: a weighted sum of the cache's rows, which are never copied."""
+        (rows, heads, dim), kv_heads = queries.shape, keys.shape[2]
+        if window not in self.bags:
+            vectors = (
+                self.cells[:, None, :window] * kv_heads + torch.arange(heads)[:, None] * kv_heads // heads
+            )
+            bags, size = torch.arange(rows * heads), vectors.shape[-1]
+            self.bags[window] = vectors.flatten(), bags * size, bags.repeat_interleave(size)
+        vectors, starts, owners = self.bags[window]
+        # The gradient of a bag's weights is what we need: each of its vectors times the bag's own.
+        scores = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            queries.view(-1, dim) * dim**-0.5, keys.view(-1, dim), vectors, starts, owners, 0
+        ).view(rows, heads, -1)
+        weights = scores.where(self.visible[:, 0, :, :window], -torch.inf).softmax(-1).flatten()
+        summed = F.embedding_bag(
+            vectors, values.view(-1, dim), starts, mode="sum", per_sample_weights=weights
+        )
+        return summed.view(rows, heads, dim)
+
+    def _on_a_copy(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         cells = self.cells[:, :window]
         k, v = (
             cache.flatten(0, 1).index_select(0, cells.flatten()).unflatten(0, cells.shape).transpose(1, 2)

@@ -19,10 +19,10 @@ class CacheBuffer(NamedTuple):
     dtype: torch.dtype
 
 
-def attention_shape(spec: ModelSpec, placement: Placement) -> AttentionShape:
+def attention_shape(spec: ModelSpec, placement: Placement, max_rows: int) -> AttentionShape:
     heads, kv_heads = (len(placement.group.share(count)) for count in (spec.num_heads, spec.num_kv_heads))
     return AttentionShape(
-        heads, kv_heads, spec.head_dim, frozenset(spec.windows), placement.dtype, placement.device
+        heads, kv_heads, spec.head_dim, max_rows, frozenset(spec.windows), placement.dtype, placement.device
     )
 
 

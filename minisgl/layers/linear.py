@@ -16,7 +16,7 @@ class ColumnParallelLinear(nn.Module):
         """`heads` counts each projection's outputs, in the units that must stay together."""
         super().__init__()
         parts = [(name, n * head_size, placement.group.share(n, head_size)) for name, n in heads.items()]
-        self.weight = placement.weight(
+        self.weight: Tensor = placement.weight(
             *(Piece(f"{name}.weight", (size, in_size), share) for name, size, share in parts)
         )
         biases = [Piece(f"{name}.bias", (size,), share) for name, size, share in parts]
@@ -32,7 +32,9 @@ class RowParallelLinear(nn.Module):
     def __init__(self, name: str, in_size: int, out_size: int, bias: bool, placement: Placement) -> None:
         super().__init__()
         self.group = group = placement.group
-        self.weight = placement.weight(Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1))
+        self.weight: Tensor = placement.weight(
+            Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1)
+        )
         self.bias = placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None
 
     def forward(self, inputs: Tensor, residual: Tensor) -> Tensor:

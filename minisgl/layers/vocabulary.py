@@ -17,6 +17,7 @@ class VocabularyMatrix(nn.Module):
         self.padded_share = -(-spec.vocab_size // self.group.size)
         self.tokens = range(spec.vocab_size)[self.group.rank * self.padded_share :][: self.padded_share]
         self.weight = placement.weight(Piece(name, (spec.vocab_size, spec.hidden_size), self.tokens))
+        self.packed: Tensor | None = None  # a CPU's copy for the head, in which rows can't be looked up
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.group.size == 1:
@@ -27,12 +28,11 @@ class VocabularyMatrix(nn.Module):
 
     def logits(self, inputs: Normed, out: Tensor) -> None:
         """Of the whole vocabulary, in float32. Every rank gets the same bits, and so samples the same."""
+        weight = self.weight if self.packed is None else self.packed
         if self.group.size == 1:
-            linear(inputs.hidden, self.weight, norm=inputs.norm, out=out)
+            linear(inputs.hidden, weight, norm=inputs.norm, out=out)
             return
-        ours = linear(
-            inputs.hidden, self.weight, norm=inputs.norm, out=out.new_empty(len(out), len(self.tokens))
-        )
+        ours = linear(inputs.hidden, weight, norm=inputs.norm, out=out.new_empty(len(out), len(self.tokens)))
         if padding := self.padded_share - len(self.tokens):
             ours = F.pad(ours, (0, padding))
         out.copy_(self.group.join_columns(ours)[:, : self.vocab_size])

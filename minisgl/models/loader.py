@@ -11,6 +11,7 @@ from minisgl.console import progress
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.distributed.group import Group
 from minisgl.layers.weights import Piece, pieces_of
 from minisgl.models.decoder import EMBEDDING, HEAD
 
@@ -32,11 +33,13 @@ class WeightFiles:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{path} is damaged or cut short: {one_line(error)}") from None
 
-    def spec(self) -> ModelSpec:
+    def spec(self, group: Group) -> ModelSpec:
         """As in transformers, a stored head that differs from the embedding wins over the config's tie."""
         spec = self.checkpoint.spec
         if spec.tied_embeddings and HEAD in self.paths and EMBEDDING in self.paths:
-            return replace(spec, tied_embeddings=torch.equal(self._read(HEAD), self._read(EMBEDDING)))
+            rows = Piece(HEAD, (spec.vocab_size,), group.share(spec.vocab_size)).held
+            same = torch.equal(self._read(HEAD, rows), self._read(EMBEDDING, rows))
+            return replace(spec, tied_embeddings=bool(group.smallest(int(same))))
         return spec
 
     def check(self, model: torch.nn.Module) -> None:
@@ -57,7 +60,7 @@ class WeightFiles:
         for piece, target in progress(list(pieces_of(model)), "Loading weights"):
             target.copy_(self._read(piece.name, piece.held))
 
-    def _read(self, name: str, part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+    def _read(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
         # Opened for each tensor: a file that stayed mapped would count twice in resident memory.
         with safe_open(self.paths[name], "pt") as file:
             return file.get_slice(name)[part]

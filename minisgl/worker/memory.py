@@ -55,6 +55,8 @@ def plan_memory(
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    if not on_gpu and spec.tied_embeddings:
+        weight_bytes += model.head.weight.nbytes  # its packed copy
     token_bytes = sum(
         math.prod(buffer.shape) * buffer.dtype.itemsize
         for layer in model.attention_layers()
@@ -66,7 +68,7 @@ def plan_memory(
     buffer_bytes = (
         4 * slots * (table_width + spec.vocab_size)  # the page table and the penalties' token counts
         + _activation_bytes(spec, placement) * (prefill_tokens + slots + graph_tokens)
-        + 4 * slots * spec.vocab_size * (1 if placement.group.size == 1 else 4)  # logits, and their gathering
+        + 4 * slots * spec.vocab_size * (1 if placement.group.size == 1 else 6)  # logits, and their gathering
         + token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
         + (_WORKSPACE_BYTES if on_gpu else 0)
     )

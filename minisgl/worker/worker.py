@@ -10,12 +10,14 @@ from torch import Tensor
 
 from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
+from minisgl.console import progress
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import StepPlan, StepResult
 from minisgl.distributed.group import Group
 from minisgl.layers.attention import attention_shape
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import WeightFiles, fill_at_random
+from minisgl.models.prepacking import prepack
 from minisgl.worker.device import choose_placement, upload
 from minisgl.worker.graphs import StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
@@ -40,7 +42,7 @@ class Worker:
     @torch.inference_mode()
     def __init__(self, config: Config, checkpoint: Checkpoint, group: Group) -> None:
         files = WeightFiles(checkpoint)
-        spec = files.spec()
+        spec = files.spec(group)
         placement = choose_placement(config, spec, group)
         self.device = placement.device
         if self.device.type == "cuda":
@@ -50,7 +52,8 @@ class Worker:
         weightless = Decoder(spec, dataclasses.replace(placement, device=torch.device("meta")))
         if not config.dummy_weight:
             files.check(weightless)
-        prefill, decode, _ = backends = choose_backends(config, attention_shape(spec, placement))
+        shape = attention_shape(spec, placement, config.max_running_requests)
+        prefill, decode, _ = backends = choose_backends(config, shape)
         self.memory = plan_memory(config, spec, weightless, placement, backends)
         self.capacity = capacity = self.memory.capacity
         logger.info("%s on %s, attention %s,%s", placement.dtype, self.device, prefill.name, decode.name)
@@ -61,6 +64,8 @@ class Worker:
             fill_at_random(self.model, self.device)
         else:
             files.load(self.model)
+        if self.device.type == "cpu":
+            prepack(self.model)
         allocate_cache(self.model, capacity, self.device)
         self.tables = SlotTables(capacity, self.device)
         self.sampler = Sampler(self.tables.newest, spec.vocab_size)
@@ -69,17 +74,31 @@ class Worker:
         self.in_flight: deque[_Launched] = deque()
         capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
         mixed = prefill.plans_on_device and decode.plans_on_device
-        sizes = graph_sizes(capacity, self.memory.max_graph_rows if capturable else 0, mixed)
-        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
-        if self.device.type == "cuda":
-            logger.info("Compiling kernels and trying the largest step")
-            for plan in warm_up_plans(capacity):
-                self.submit(plan)
-            self.drain()
+        self._warm_up(graph_sizes(capacity, self.memory.max_graph_rows if capturable else 0, mixed))
         group.smallest(0)  # no rank is ready until all are
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:
+        # The current GPU is a thread's own, and `LLM` may be called from any.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self._launch(plan)
+
+    def has_result(self) -> bool:
+        """Whether `collect` would return at once."""
+        return bool(self.in_flight) and ((event := self.in_flight[0].event) is None or event.query())
+
+    def collect(self) -> StepResult:
+        """The result of the oldest plan."""
+        slots, newest, event = self.in_flight.popleft()
+        if event is not None:
+            event.synchronize()
+        return StepResult(newest.numpy()[slots, None].tolist())
+
+    def drain(self) -> None:
+        while self.in_flight:
+            self.collect()
+
+    def _launch(self, plan: StepPlan) -> None:
         self.tables.write_pages(plan.page_writes)
         size = StepSize.of(plan)
         if graph := self.graphs.find(size):
@@ -97,17 +116,13 @@ class Worker:
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         self.in_flight.append(_Launched(plan.slots[: plan.num_sampled], newest, event))
 
-    def has_result(self) -> bool:
-        """Whether `collect` would return at once."""
-        return bool(self.in_flight) and ((event := self.in_flight[0].event) is None or event.query())
-
-    def collect(self) -> StepResult:
-        """The result of the oldest plan."""
-        slots, newest, event = self.in_flight.popleft()
-        if event is not None:
-            event.synchronize()
-        return StepResult(newest.numpy()[slots, None].tolist())
-
-    def drain(self) -> None:
-        while self.in_flight:
-            self.collect()
+    def _warm_up(self, sizes: list[StepSize]) -> None:
+        """The steps run before there are graphs, which would hide the kernels that only eager steps use."""
+        plans = list(warm_up_plans(self.capacity)) if self.device.type == "cuda" else []
+        self.graphs = StepGraphs(self.runner, self.sampler, [])
+        for plan in progress(plans, "Compiling kernels") if plans else ():
+            self.submit(plan)
+        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
+        if plans:
+            self.submit(plans[0])  # the largest must also fit beside the graphs
+        self.drain()
