@@ -42,6 +42,13 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         "qwen3-0.6b": Shape(hidden_size=1024, layers=28, heads=16, mlp_size=3072, tied=True),
         "qwen3-8b": Shape(hidden_size=4096, layers=36, heads=32, mlp_size=12288),
         "qwen3-14b": Shape(hidden_size=5120, layers=40, heads=40, mlp_size=17408),
+        # Other head sizes, group sizes and vocabularies, in Qwen3's architecture.
+        "llama3.2-1b": Shape(
+            hidden_size=2048, layers=16, heads=32, head_dim=64, mlp_size=8192, vocab_size=128_256, tied=True
+        ),
+        "qwen2.5-7b": Shape(
+            hidden_size=3584, layers=28, heads=28, kv_heads=4, mlp_size=18944, vocab_size=152_064
+        ),
         "qwen3-30b-a3b": Shape(
             hidden_size=2048, layers=48, heads=32, kv_heads=4, mlp_size=6144, experts=Experts(128, 8, 768)
         ),
