@@ -23,7 +23,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
         if length <= longest:
             yield _step(0, [length], plain)
     # Kernels are tiled by the size of their step, and each tiling is compiled apart.
-    for count in (2**power for power in range(10)):
+    for count in (2**power for power in range(12)):
         rows = min(count, capacity.num_slots)
         yield _step(rows, [], plain)
         yield replace(_step(rows, [], plain), shared_prefixes=[SharedPrefix(0, [0])])
