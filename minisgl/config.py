@@ -108,10 +108,22 @@ class Config:
         8192, int, "scheduling", "most prompt tokens in one step", "--max-extend-length"
     )
 
+    step_timeout: float = _flag(
+        60.0, float, "recovery", "seconds before a step counts as stuck", low=0.1, high=86400
+    )
+    max_restarts: int = _flag(
+        3, int, "recovery", "worker restarts in a row before the server gives up", low=0
+    )
+
     host: str = _flag("127.0.0.1", str, "serving", "address to listen on")
     port: int = _flag(1919, int, "serving", "port to listen on; 0 takes a free one", low=0, high=65535)
     served_model_name: str | None = _flag(
         None, str, "serving", "the model's name in the API (default: --model-path)"
+    )
+    api_key: str | None = _flag(None, str, "serving", "the key that every route but /health asks for")
+    max_waiting_requests: int = _flag(8192, int, "serving", "sequences that may wait; more get a 429")
+    drain_timeout: float = _flag(
+        30.0, float, "serving", "seconds that open requests get after SIGTERM", low=0, high=86400
     )
     num_tokenizer: int = _flag(
         0,

@@ -1,7 +1,7 @@
 """A request on its way in, and the events that it causes on the way out.
 
 Each choice of each prompt has an id of its own. An id yields either `Rejected`, or `Admitted` and then
-output, of which exactly the last has a finish reason.
+output, of which exactly the last has a finish reason or is `Failed`.
 """
 
 from typing import Any, Literal
@@ -52,6 +52,10 @@ class Abort(Struct, tag=True):
     id: int
 
 
+class FlushCache(Struct, tag=True):
+    """Frontend to scheduler: forget the cached prefixes that no request is using."""
+
+
 class Admitted(Struct, tag=True):
     """The request is queued, and can no longer be refused."""
 
@@ -64,6 +68,13 @@ class Rejected(Struct, tag=True):
     id: int
     message: str
     param: str | None
+
+
+class Failed(Struct, tag=True):
+    """The last event of an admitted request that the engine gave up on."""
+
+    id: int
+    message: str
 
 
 class TokenOutput(Struct, tag=True, gc=False):
@@ -92,5 +103,29 @@ class Ready(Struct, tag=True):
     max_seq_len: int | None = None
 
 
-SchedulerEvent = Admitted | Rejected | TokenOutput
-TextEvent = Admitted | Rejected | TextOutput
+class Totals(Struct):
+    """Since the start."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+
+
+class Status(Struct, tag=True):
+    """Scheduler to frontend: a few times a second, however long a step takes. The first precedes `Ready`."""
+
+    num_running: int
+    num_waiting: int
+    kv_tokens_in_use: int  # held by requests, not merely cached
+    kv_tokens: int
+    totals: Totals
+    worker_restarts: int
+    recovering: bool  # the workers are being replaced; requests wait
+    worker_pids: list[int]
+    memory_plan: dict[str, int]  # bytes for each part, on one rank
+
+
+SchedulerEvent = Admitted | Rejected | Failed | TokenOutput
+TextEvent = Admitted | Rejected | Failed | TextOutput

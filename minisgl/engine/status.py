@@ -1,6 +1,6 @@
 """The log line that says how the engine is doing."""
 
-import dataclasses
+import copy
 import logging
 import time
 
@@ -17,7 +17,7 @@ class StatusLog:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.since = time.monotonic()
-        self.before = dataclasses.replace(scheduler.totals)
+        self.before = copy.copy(scheduler.totals)
         self.was_idle = True
 
     def tick(self) -> None:
@@ -39,4 +39,4 @@ class StatusLog:
                 totals.preemptions,
             )
         self.since += seconds
-        self.before, self.was_idle = dataclasses.replace(totals), scheduler.is_idle
+        self.before, self.was_idle = copy.copy(totals), scheduler.is_idle

@@ -1,22 +1,12 @@
 """Continuous batching over a paged, prefix-sharing KV cache."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
 
-from minisgl.core.messages import Admitted, FinishReason, Rejected, Request, TokenOutput
+from minisgl.core.messages import Admitted, FinishReason, Rejected, Request, TokenOutput, Totals
 from minisgl.core.plan import Capacity, Join, PageWrite, StepPlan, StepResult
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, Sequence
 from minisgl.scheduler.shared_prefixes import find_shared_prefixes
-
-
-@dataclass
-class Totals:
-    steps: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    preemptions: int = 0
 
 
 class Scheduler:
