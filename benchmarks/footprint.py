@@ -15,6 +15,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _POLL_SECONDS = 0.1
 _REPLY_SECONDS = 1800
 _LONG_PROMPT = 8192
@@ -90,9 +92,10 @@ def _peak_gb(pid: int, work: Future[Any]) -> float:
 
 def _resident_gb(pid: int) -> float:
     """Of a process and its children. A library that several have loaded counts in each."""
-    table = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,rss="], text=True)
-    rows = [list(map(int, line.split())) for line in table.splitlines()]
-    return round(sum(kib for own, parent, kib in rows if pid in (own, parent)) * 1024 / 1e9, 2)
+    server = psutil.Process(pid)
+    return round(
+        sum(process.memory_info().rss for process in (server, *server.children(recursive=True))) / 1e9, 2
+    )
 
 
 if __name__ == "__main__":

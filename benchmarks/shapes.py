@@ -72,11 +72,11 @@ def write_model(shape: Shape, folder: Path) -> None:
         "eos_token": EOS,
         "chat_template": "{% for message in messages %}{{ message['content'] }} {% endfor %}",
     }
-    for name, content in (("config.json", _hf_config(shape)), ("tokenizer_config.json", tokenizer_config)):
+    for name, content in (("config.json", hf_config(shape)), ("tokenizer_config.json", tokenizer_config)):
         (folder / name).write_text(json.dumps(content, indent=2))
 
 
-def _hf_config(shape: Shape) -> dict[str, Any]:
+def hf_config(shape: Shape) -> dict[str, Any]:
     config: dict[str, Any] = {
         "architectures": ["Qwen3MoeForCausalLM" if shape.experts else "Qwen3ForCausalLM"],
         "model_type": "qwen3_moe" if shape.experts else "qwen3",

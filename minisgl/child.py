@@ -4,6 +4,7 @@ Parent and child share a socket, the lifeline. The child reads its orders from i
 words to it. Each sees it close the moment that the other is gone, however that came about.
 """
 
+import ctypes
 import os
 import shutil
 import signal
@@ -23,7 +24,8 @@ from minisgl.core import EngineError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
 
-_REFUSED_TO_START = 2
+_REFUSED_TO_START, _GAVE_UP = 2, 3
+_PR_SET_PDEATHSIG = 1
 
 
 class Orders(msgspec.Struct):
@@ -32,6 +34,7 @@ class Orders(msgspec.Struct):
     config: Config
     checkpoint: Checkpoint
     socket_folder: str
+    killed_with_parent: bool = False  # by the kernel, which also reaches a child that is stuck
 
     @property
     def is_one_of_ranks(self) -> bool:
@@ -61,6 +64,8 @@ class Child:
         status = self.process.wait()
         if status == _REFUSED_TO_START and last_words:
             return StartupError(last_words)
+        if status == _GAVE_UP and last_words:
+            return EngineError(last_words)
         how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
         return EngineError(f"the {self.name} died: {last_words or how}")
 
@@ -78,16 +83,19 @@ def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
     lifeline = socket.socket(fileno=os.dup(0))
     orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Orders)
     start_logging()
+    if orders.killed_with_parent and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def die(error: BaseException | None) -> NoReturn:
         try:
-            if isinstance(error, StartupError):
+            if isinstance(error, StartupError | EngineError):
                 lifeline.sendall(str(error).encode(errors="replace"))
             elif error:
                 traceback.print_exception(error)
                 lifeline.sendall(f"{type(error).__name__}: {one_line(error)}".encode(errors="replace"))
         finally:
-            os._exit(_REFUSED_TO_START if isinstance(error, StartupError) else 1)
+            statuses: dict[type, int] = {StartupError: _REFUSED_TO_START, EngineError: _GAVE_UP}
+            os._exit(statuses.get(type(error), 1))
 
     def follow_parent() -> None:
         try:

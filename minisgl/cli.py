@@ -26,7 +26,13 @@ def main() -> None:
         config = parse_flags(sys.argv[1:])
         start_logging()
         # Imported late, so that --help and a bad flag answer at once.
-        if config.shell:
+        if config.dry_run:
+            from minisgl.models.checkpoint import read_spec
+            from minisgl.worker.dry_run import plan_without_loading
+
+            plan = plan_without_loading(config, read_spec(config))
+            print(f"Memory, for each of {config.tensor_parallel_size} rank(s):\n{plan}")
+        elif config.shell:
             from minisgl.shell import run_shell
 
             run_shell(config)

@@ -102,6 +102,10 @@ class Config:
     cache_type: str = _flag(
         "radix", str, "KV cache", "whether prefixes are reused", "--cache", choices=("radix", "naive")
     )
+    dry_run: bool = _flag(False, bool, "KV cache", "print the memory plan and exit; needs only config.json")
+    gpu_memory_gib: float | None = _flag(
+        None, float, "KV cache", "with --dry-run, plan for a GPU of this size", high=2**20
+    )
 
     max_running_requests: int = _flag(256, int, "scheduling", "requests that run at once", high=16384)
     max_prefill_length: int = _flag(
@@ -149,6 +153,8 @@ class Config:
                 f"--attention-backend takes one of {', '.join(ATTENTION_BACKENDS)}, "
                 f"or two as PREFILL,DECODE; got {self.attention_backend!r}"
             )
+        if self.gpu_memory_gib and not self.dry_run:
+            raise StartupError("--gpu-memory-gib needs --dry-run; to use less of a card, see --memory-ratio")
         if self.gpu_ids is not None and not (
             re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4})*\s*", self.gpu_ids)
             and len(self.gpus) == self.tensor_parallel_size

@@ -30,10 +30,12 @@ from minisgl.core.messages import (
     Rejected,
     Request,
     Submission,
+    TextOutput,
 )
+from minisgl.core.model_spec import Checkpoint
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
-from minisgl.engine.ranks import running_ranks
+from minisgl.engine.worker_group import WorkerGroup
 from minisgl.models.checkpoint import open_checkpoint
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
@@ -68,6 +70,8 @@ class LLM:
         self, model_path: str | os.PathLike[str], dtype: str | torch.dtype = "auto", **flags: Any
     ) -> None:
         self.config = _config({"model_path": model_path, "dtype": str(dtype).removeprefix("torch."), **flags})
+        if self.config.dry_run:
+            raise StartupError("dry_run is for the command line: minisgl MODEL --dry-run")
         checkpoint = open_checkpoint(self.config)
         self.tokenizer = load_tokenizer(checkpoint.folder)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
@@ -75,7 +79,7 @@ class LLM:
         ranks = ExitStack()
         self._stop_ranks = weakref.finalize(self, ranks.close)
         executor: Executor = (
-            ranks.enter_context(running_ranks(self.config, checkpoint))
+            _start_ranks(self.config, checkpoint, ranks)
             if self.config.tensor_parallel_size > 1
             else Worker(self.config, checkpoint, Group())
         )
@@ -171,11 +175,22 @@ class LLM:
                         raise RequestError(event.message, event.param)
                     if isinstance(event, Admitted):
                         completions[event.id].num_prompt_tokens = event.num_prompt_tokens
-                    else:
+                    elif isinstance(event, TextOutput):
                         completions[event.id].add(event)
                         if event.finish_reason:
                             bar.update()
         return list(completions.values())
+
+
+def _start_ranks(config: Config, checkpoint: Checkpoint, cleanup: ExitStack) -> WorkerGroup:
+    workers = WorkerGroup(config, checkpoint)
+    cleanup.callback(workers.close)
+    try:
+        workers.wait_until_ready()
+    except BaseException:
+        cleanup.close()
+        raise
+    return workers
 
 
 def _config(keywords: dict[str, Any]) -> Config:

@@ -5,7 +5,6 @@ Each process binds an inbox, and anyone may connect to it, before or after. Send
 
 import os
 import tempfile
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -15,8 +14,10 @@ import zmq.asyncio
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in about 100 bytes
 
 
-def make_socket_folder() -> str:
+def make_socket_folder(inside: str | None = None) -> str:
     """Only this user can enter it."""
+    if inside:
+        return tempfile.mkdtemp(prefix="", dir=inside)
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
     return tempfile.mkdtemp(prefix="minisgl-", dir=None if is_short else "/tmp")
 
@@ -51,16 +52,25 @@ class Inbox:
         """Whether a message is there within the time."""
         return bool(self.socket.poll(int(seconds * 1000)))
 
-    def wait_beside(self, descriptors: Collection[int]) -> list[int]:
-        """Waits for a message, or for any of the files to be readable. Returns those that are."""
-        readable, _, failed = zmq.select([self.socket, *descriptors], [], list(descriptors))
-        return [file for file in readable + failed if isinstance(file, int)]
-
     def receive(self) -> Any:
         return self.decoder.decode(self.socket.recv())
 
     def close(self) -> None:
         self.socket.close()
+
+
+class Watch:
+    """Waits on several inboxes and file descriptors at once."""
+
+    def __init__(self, sources: list[Inbox | int]) -> None:
+        self.sources = {source.socket if isinstance(source, Inbox) else source: source for source in sources}
+        self.poller = zmq.Poller()
+        for source in self.sources:
+            self.poller.register(source, zmq.POLLIN)
+
+    def readable(self, seconds: float | None) -> list[Inbox | int]:
+        ready = self.poller.poll(None if seconds is None else int(seconds * 1000))
+        return [self.sources[source] for source, _ in ready]
 
 
 class AsyncInbox:

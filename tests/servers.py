@@ -87,7 +87,7 @@ class Server:
     def children(self, role=None):
         """As psutil processes. A child's role is its last argument."""
         found = []
-        for child in psutil.Process(self.process.pid).children():
+        for child in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if role is None or child.cmdline()[-1:] == [role]:
                     found.append(child)

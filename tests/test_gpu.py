@@ -150,5 +150,5 @@ def test_the_largest_step_stays_within_the_memory_plan_and_closing_frees_it(fold
     with LLM(folder, "bfloat16", num_pages=65536) as llm:
         plan = llm._engine.executor.memory
         llm.generate(PROMPTS * 30, SamplingParams(1.0, top_p=0.9, max_tokens=20))
-    assert torch.cuda.max_memory_reserved() - before <= plan.weight_bytes + plan.kv_bytes + plan.buffer_bytes
-    assert torch.cuda.memory_reserved() - before < plan.weight_bytes
+    assert torch.cuda.max_memory_reserved() - before <= sum(plan.parts.values())
+    assert torch.cuda.memory_reserved() - before < plan.parts["weights"]

@@ -68,7 +68,7 @@ def test_llm_on_two_ranks_equals_one_through_aborts_and_a_ctrl_c_and_ends_when_a
         raise KeyboardInterrupt
 
     with LLM(one_kv_head, tp=2, **SMALL) as llm:
-        ranks = [psutil.Process(child.process.pid) for child in llm._engine.executor.watched.values()]
+        ranks = [psutil.Process(child.process.pid) for child in llm._engine.executor.children]
         monkeypatch.setattr(llm._engine.scheduler, "commit", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(PROMPTS, params)

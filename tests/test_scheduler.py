@@ -154,3 +154,33 @@ def test_a_stream_advances_every_step_while_long_prompts_keep_arriving():
         bench.add([step % 4, step // 4 % 4, step // 16] + [1] * 97, max_tokens=1)
     assert max(sum(plan.counts) for plan in bench.plans if plan.num_decodes) == 16
     bench.finish()
+
+
+@pytest.mark.parametrize("chunk", [64, 3])
+def test_a_request_that_crashes_the_device_is_failed_and_the_others_finish(chunk):
+    bench, failed, crashes = Bench(chunk=chunk, mixed_chunk=chunk), [], 0
+    for index in range(4):
+        bench.add([index] * 5, max_tokens=30)
+    scheduler = bench.scheduler
+    while not failed:
+        if (poison := scheduler.running.get(2)) and poison.num_planned_tokens >= 15:
+            alone = len(scheduler.running) == 1
+            failed, crashes = scheduler.crashed(), crashes + 1
+            bench.device = FakeDevice(bench.capacity)
+            bench.results.clear()
+        else:
+            bench.step()
+    assert ([failure.id for failure in failed], crashes, alone) == ([2], 3, True)
+    bench.finish(without=[2])
+
+
+def test_crashes_that_are_far_apart_make_no_suspects():
+    bench = Bench()
+    bench.add([1, 2], max_tokens=60)
+    for _ in range(8):
+        for _ in range(5):
+            bench.step()
+        assert bench.scheduler.crashed() == []
+        bench.device = FakeDevice(bench.capacity)
+        bench.results.clear()
+    bench.finish()

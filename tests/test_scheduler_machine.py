@@ -107,9 +107,16 @@ class SchedulerMachine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.requests) % 4 == 3)
     @rule()
     def reset(self):
-        self.scheduler.reset()
+        for failure in self.scheduler.crashed():
+            assert failure.id not in self.ended
+            self.ended.add(failure.id)
         self.device = FakeDevice(self.capacity)
         self.results.clear()
+
+    @rule()
+    def flush_cache(self):
+        self.scheduler.flush_cache()
+        assert not self.scheduler.pool.tree.idle
 
     def record(self, output):
         assert output.id not in self.ended, "an event after the last one"

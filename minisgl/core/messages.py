@@ -127,5 +127,6 @@ class Status(Struct, tag=True):
     memory_plan: dict[str, int]  # bytes for each part, on one rank
 
 
+SchedulerCommand = Request | Abort | FlushCache
 SchedulerEvent = Admitted | Rejected | Failed | TokenOutput
 TextEvent = Admitted | Rejected | Failed | TextOutput

@@ -7,8 +7,8 @@ from minisgl.core.sampling_params import SamplingParams
 MAX_SHARED_PREFIXES = 8  # in one step
 
 
-class Capacity(Struct, frozen=True, tag=True):
-    """What a worker can hold. It reports this once, when it is ready."""
+class Capacity(Struct, frozen=True):
+    """What a worker can hold."""
 
     num_pages: int
     page_size: int
@@ -16,6 +16,11 @@ class Capacity(Struct, frozen=True, tag=True):
     max_seq_len: int  # never more than the pool holds
     max_prefill_tokens: int  # prompt tokens in one step
     max_mixed_step_tokens: int  # all the tokens of a step that streams wait for
+
+
+class WorkersReady(Struct, tag=True):
+    capacity: Capacity
+    memory_plan: dict[str, int]
 
 
 class Join(Struct):

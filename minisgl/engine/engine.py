@@ -1,11 +1,12 @@
 """The one loop, for the server and for `LLM`."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from minisgl.config import Config, overlap_depth
-from minisgl.core.messages import Abort, Request, SchedulerEvent
+from minisgl.core.messages import FlushCache, Request, SchedulerCommand, SchedulerEvent
 from minisgl.core.plan import Capacity, StepPlan, StepResult
 from minisgl.scheduler.scheduler import Scheduler
 
@@ -33,18 +34,27 @@ class Engine:
         self.scheduler = Scheduler(capacity, reuse_prefixes=config.cache_type == "radix")
         self.depth = overlap_depth()
 
-    def accept(self, inbox: list[Request | Abort]) -> list[SchedulerEvent]:
-        events = (
-            self.scheduler.add(message) if isinstance(message, Request) else self.scheduler.abort(message.id)
-            for message in inbox
-        )
-        return [event for event in events if event is not None]
+    def accept(self, inbox: Iterable[SchedulerCommand]) -> list[SchedulerEvent]:
+        events: list[SchedulerEvent] = []
+        for command in inbox:
+            if isinstance(command, Request):
+                events.append(self.scheduler.add(command))
+            elif isinstance(command, FlushCache):
+                self.scheduler.flush_cache()
+            elif last := self.scheduler.abort(command.id):
+                events.append(last)
+        return events
 
     def step(self) -> list[SchedulerEvent]:
-        """Submit plans until `depth` are in flight, then commit the oldest.
+        """At depth 2 the device runs one step while the host handles the last and plans the next."""
+        self.launch()
+        return self.commit() if self.scheduler.in_flight else []
 
-        At depth 2 the device runs one step while the host handles the last and plans the next.
-        """
+    def launch(self) -> None:
+        """Submit plans until `depth` are in flight."""
         while len(self.scheduler.in_flight) < self.depth and (plan := self.scheduler.plan()):
             self.executor.submit(plan)
-        return [*self.scheduler.commit(self.executor.collect())] if self.scheduler.in_flight else []
+
+    def commit(self) -> list[SchedulerEvent]:
+        """Wait for the oldest plan's result."""
+        return [*self.scheduler.commit(self.executor.collect())]

@@ -1,35 +1,99 @@
-"""The scheduler process: requests in, tokens out."""
+"""The scheduler process: requests in, tokens out. The workers are its children, so it can replace them."""
+
+import dataclasses
+import logging
+import time
 
 from minisgl.child import Orders, run_as_child
-from minisgl.core.messages import Abort, Ready, Request
+from minisgl.core import EngineError, StartupError
+from minisgl.core.messages import Ready, SchedulerCommand, SchedulerEvent
 from minisgl.engine.engine import Engine
-from minisgl.engine.remote import RemoteExecutor
-from minisgl.engine.status import StatusLog
+from minisgl.engine.status import StatusReport
+from minisgl.engine.worker_group import WorkerGroup
 from minisgl.transport import Inbox, Outbox
 
-_IDLE_POLL_SECONDS = 1
+logger = logging.getLogger("minisgl.engine")  # __name__ is __main__ here
+
+_POLL_SECONDS = 0.1
 _MESSAGES_PER_STEP = 256  # so that a flood of requests can't hold up the running streams
+_SLOWER_START = 4  # how many times longer than the first start a restart may take
 
 
-def main(orders: Orders) -> None:
-    folder = orders.socket_folder
-    inbox = Inbox(folder, "scheduler", list[Request | Abort])
-    detokenizer, frontend = Outbox(folder, "detokenizer"), Outbox(folder, "frontend")
-    engine = Engine(orders.config, RemoteExecutor(folder))
-    status = StatusLog(engine.scheduler)
-    frontend.send(Ready(engine.scheduler.capacity.max_seq_len))
-    while True:
-        arrived: list[Request | Abort] = []
-        wait = _IDLE_POLL_SECONDS if engine.scheduler.is_idle else 0
-        while len(arrived) < _MESSAGES_PER_STEP and inbox.poll(0 if arrived else wait):
-            arrived += inbox.receive()
-        if events := engine.accept(arrived):
-            detokenizer.send(events)
-        if events := engine.step():
-            detokenizer.send(events)
-        if not orders.config.shell:
-            status.tick()
+class SchedulerProcess:
+    def __init__(self, orders: Orders) -> None:
+        self.config, self.checkpoint, self.folder = orders.config, orders.checkpoint, orders.socket_folder
+        self.inbox = Inbox(self.folder, "scheduler", list[SchedulerCommand])
+        self.detokenizer, frontend = Outbox(self.folder, "detokenizer"), Outbox(self.folder, "frontend")
+        launched = time.monotonic()
+        self.workers = WorkerGroup(self.config, self.checkpoint, self.folder, self.inbox)
+        self.workers.wait_until_ready()
+        self.restart_seconds = _SLOWER_START * (time.monotonic() - launched) + self.config.step_timeout
+        self.engine = Engine(self.config, self.workers)
+        self.restarts_in_a_row = 0
+        self.status = StatusReport(self.engine.scheduler, frontend, log=not self.config.shell)
+        self.status.serving(self.workers)
+        frontend.send(Ready(self.workers.capacity.max_seq_len))
+
+    def run(self) -> None:
+        while True:
+            try:
+                self._serve()
+            except EngineError as crash:
+                self._recover(crash)
+
+    def _serve(self) -> None:
+        engine, last_step = self.engine, time.monotonic()
+        while True:
+            self._read_inbox()
+            if not engine.scheduler.in_flight:
+                last_step = time.monotonic()
+            engine.launch()
+            if self.workers.wait(_POLL_SECONDS):
+                self._send(engine.commit())
+                self.restarts_in_a_row, last_step = 0, time.monotonic()
+            elif engine.scheduler.in_flight and time.monotonic() - last_step > self.config.step_timeout:
+                raise EngineError(f"a step took longer than --step-timeout {self.config.step_timeout:g}")
+
+    def _recover(self, crash: EngineError | StartupError) -> None:
+        self._send([*self.engine.scheduler.crashed()])
+        while self.restarts_in_a_row < self.config.max_restarts:
+            self.restarts_in_a_row += 1
+            logger.error("Replacing the workers, because %s", crash)
+            self.status.recovering()
+            try:
+                self._replace_workers()
+            except (EngineError, StartupError) as error:
+                crash = error
+            else:
+                logger.info("The workers are back")
+                return
+        count = self.restarts_in_a_row
+        raise EngineError(f"{crash} (after {count} restarts in a row)" if count else str(crash))
+
+    def _replace_workers(self) -> None:
+        """Requests are queued and aborted meanwhile. The pool keeps the size that admitted them."""
+        capacity, deadline = self.engine.scheduler.capacity, time.monotonic() + self.restart_seconds
+        config = dataclasses.replace(self.config, num_pages=capacity.num_pages, page_size=capacity.page_size)
+        self.workers.close()
+        self.engine.executor = self.workers = WorkerGroup(config, self.checkpoint, self.folder, self.inbox)
+        while not self.workers.wait(_POLL_SECONDS):
+            self._read_inbox()
+            if time.monotonic() > deadline:
+                raise EngineError(f"the new workers were not ready within {self.restart_seconds:.0f} s")
+        self.workers.wait_until_ready()
+        self.status.serving(self.workers)
+
+    def _read_inbox(self) -> None:
+        arrived: list[SchedulerCommand] = []
+        while len(arrived) < _MESSAGES_PER_STEP and self.inbox.poll():
+            arrived += self.inbox.receive()
+        self._send(self.engine.accept(arrived))
+        self.status.tick()
+
+    def _send(self, events: list[SchedulerEvent]) -> None:
+        if events:
+            self.detokenizer.send(events)
 
 
 if __name__ == "__main__":
-    run_as_child(main)
+    run_as_child(lambda orders: SchedulerProcess(orders).run())

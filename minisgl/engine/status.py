@@ -1,42 +1,70 @@
-"""The log line that says how the engine is doing."""
+"""How the engine is doing: a message for the frontend, and a line for the log."""
 
 import copy
 import logging
 import time
 
+from minisgl.core.messages import Status
+from minisgl.engine.worker_group import WorkerGroup
 from minisgl.scheduler.scheduler import Scheduler
+from minisgl.transport import Outbox
 
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 5
+_MESSAGE_SECONDS = 0.2
 
 
-class StatusLog:
-    """A line every few seconds while there is work, and one more when it has ended."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self.since = time.monotonic()
-        self.before = copy.copy(scheduler.totals)
+class StatusReport:
+    def __init__(self, scheduler: Scheduler, frontend: Outbox, log: bool) -> None:
+        self.scheduler, self.frontend, self.log = scheduler, frontend, log
+        kv_tokens = scheduler.capacity.num_pages * scheduler.capacity.page_size
+        self.status = Status(0, 0, 0, kv_tokens, scheduler.totals, 0, False, [], {})
+        self.sent = self.logged = time.monotonic()
+        self.logged_totals = copy.copy(scheduler.totals)
         self.was_idle = True
 
+    def serving(self, workers: WorkerGroup) -> None:
+        self.status.recovering, self.status.memory_plan = False, workers.memory_plan
+        self.status.worker_pids = [child.process.pid for child in workers.children]
+        self._send()
+
+    def recovering(self) -> None:
+        self.status.recovering, self.status.worker_pids = True, []
+        self.status.worker_restarts += 1
+        self._send()
+
     def tick(self) -> None:
-        scheduler, seconds = self.scheduler, time.monotonic() - self.since
-        if seconds < INTERVAL_SECONDS:
-            return
-        totals, before, capacity = scheduler.totals, self.before, scheduler.capacity
-        if totals != before or not (self.was_idle and scheduler.is_idle):
+        now = time.monotonic()
+        if now - self.sent >= _MESSAGE_SECONDS:
+            self._send()
+            if self.log and now - self.logged >= INTERVAL_SECONDS:
+                self._log(now - self.logged)
+
+    def _send(self) -> None:
+        status, scheduler = self.status, self.scheduler
+        status.num_running, status.num_waiting = len(scheduler.running), len(scheduler.waiting)
+        status.kv_tokens_in_use = (
+            status.kv_tokens - scheduler.pool.num_available * scheduler.capacity.page_size
+        )
+        self.frontend.send(status)
+        self.sent = time.monotonic()
+
+    def _log(self, seconds: float) -> None:
+        """A line while there is work, and one more when it has ended."""
+        status, totals, before = self.status, self.scheduler.totals, self.logged_totals
+        if totals != before or not (self.was_idle and self.scheduler.is_idle):
             logger.info(
                 "running %d, waiting %d, %.1f tokens/s out, %.1f in, cache hit rate %.0f%%, "
                 "KV in use %d of %d tokens, preemptions %d",
-                len(scheduler.running),
-                len(scheduler.waiting),
+                status.num_running,
+                status.num_waiting,
                 (totals.output_tokens - before.output_tokens) / seconds,
                 (totals.prompt_tokens - before.prompt_tokens) / seconds,
                 100 * totals.cached_tokens / max(1, totals.prompt_tokens),
-                (capacity.num_pages - scheduler.pool.num_available) * capacity.page_size,
-                capacity.num_pages * capacity.page_size,
+                status.kv_tokens_in_use,
+                status.kv_tokens,
                 totals.preemptions,
             )
-        self.since += seconds
-        self.before, self.was_idle = copy.copy(totals), scheduler.is_idle
+        self.logged += seconds
+        self.logged_totals, self.was_idle = copy.copy(totals), self.scheduler.is_idle

@@ -38,18 +38,32 @@ class _SamplingDefaults(msgspec.Struct):
 
 
 def open_checkpoint(config: Config) -> Checkpoint:
-    # Unlike pathlib, os.path doesn't raise for an unknown ~user or a folder that we may not enter.
-    folder = Path(os.path.expanduser(config.model_path))
-    if os.path.isfile(folder):
-        raise StartupError(f"--model-path {config.model_path!r} is a file; give the folder with config.json")
-    if not os.path.isdir(folder):
-        folder = _from_hub(config)
-
+    folder = _local_folder(config) or _from_hub(config)
     checkpoint = _read_settings(folder, config)
     for name in (needed := _needed_weights(folder, config)):
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
     return msgspec.structs.replace(checkpoint, weight_files=tuple(needed))
+
+
+def read_spec(config: Config) -> ModelSpec:
+    """From config.json alone."""
+    folder = _local_folder(config) or _source(config).cached_folder(config.model_path)
+    folder = folder or _source(config).download(config.model_path, ["config.json"])
+    return _runnable_spec(read_json(folder / "config.json"), config)
+
+
+def _local_folder(config: Config) -> Path | None:
+    # Unlike pathlib, os.path doesn't raise for an unknown ~user or a folder that we may not enter.
+    folder = Path(os.path.expanduser(config.model_path))
+    if os.path.isfile(folder):
+        raise StartupError(f"--model-path {config.model_path!r} is a file; give the folder with config.json")
+    return folder if os.path.isdir(folder) else None
+
+
+def _source(config: Config) -> _Source:
+    sources: dict[str, _Source] = {"huggingface": huggingface_source, "modelscope": modelscope_source}
+    return sources[config.model_source]
 
 
 def _read_settings(folder: Path, config: Config) -> Checkpoint:
@@ -73,8 +87,7 @@ def _read_settings(folder: Path, config: Config) -> Checkpoint:
 
 def _from_hub(config: Config) -> Path:
     """A complete cached copy is used as it is, so that a start never depends on the network."""
-    sources: dict[str, _Source] = {"huggingface": huggingface_source, "modelscope": modelscope_source}
-    source = sources[config.model_source]
+    source = _source(config)
     cached = source.cached_folder(config.model_path)
     if cached and _is_complete(cached, config):
         return cached

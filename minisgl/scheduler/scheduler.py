@@ -2,8 +2,9 @@
 
 from collections import OrderedDict, deque
 
-from minisgl.core.messages import Admitted, FinishReason, Rejected, Request, TokenOutput, Totals
+from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
 from minisgl.core.plan import Capacity, Join, PageWrite, StepPlan, StepResult
+from minisgl.scheduler import quarantine
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, Sequence
 from minisgl.scheduler.shared_prefixes import find_shared_prefixes
@@ -97,6 +98,18 @@ class Scheduler:
         self.pool = PagePool(self.capacity.num_pages, self.capacity.page_size)
         self.free_slots = list(reversed(range(self.capacity.num_slots)))
 
+    def crashed(self) -> list[Failed]:
+        """As `reset`, after the workers have died. A request that is found to kill them is dropped."""
+        culprit = quarantine.blame([lease.sequence for lease in self.running.values()])
+        self.reset()
+        if culprit is None:
+            return []
+        del self.waiting[culprit.request.id]
+        return [Failed(culprit.request.id, "this request crashed the workers even when it ran alone")]
+
+    def flush_cache(self) -> None:
+        self.pool.give_back([self.pool.tree.evict() for _ in range(len(self.pool.tree.idle))])
+
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running or self.in_flight)
@@ -133,6 +146,9 @@ class Scheduler:
         if not self.waiting or not self.free_slots:
             return None
         sequence = next(iter(self.waiting.values()))
+        youngest = next(reversed(self.running.values()), None)
+        if not quarantine.may_join(sequence, youngest.sequence if youngest else None):
+            return None
         request, tokens, page_size = sequence.request, sequence.tokens, self.capacity.page_size
 
         # The last token is always computed: its logits are not in the cache.

@@ -13,6 +13,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.max_len = min(max_seq_len, len(request.prompt) + (request.params.max_tokens or max_seq_len))
         self.num_cached_tokens: int | None = None  # what the cache held of the prompt when it first ran
+        self.num_crashes = self.length_at_crash = 0  # see quarantine.py
 
     def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append sampled tokens up to the one that ends the sequence. Returns those that were kept."""

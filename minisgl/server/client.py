@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from minisgl.config import Config
 from minisgl.core import EngineError
-from minisgl.core.messages import Abort, Admitted, Ready, Submission, TextEvent, TextOutput
+from minisgl.core.messages import Abort, Admitted, Ready, Status, Submission, TextEvent, TextOutput
 from minisgl.core.model_spec import Checkpoint
 from minisgl.server.generation import Generation
 from minisgl.transport import AsyncInbox, Outbox
@@ -26,7 +26,7 @@ class EngineClient:
         self.stopped = asyncio.Event()
         self._stop_reason = ""
         self._started = asyncio.Event()
-        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | list[TextEvent])
+        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | Status | list[TextEvent])
         self._scheduler = Outbox(socket_folder, "scheduler")
         self._tokenizers = [Outbox(socket_folder, f"tokenizer-{i}") for i in range(config.num_tokenizer or 1)]
         self._next_tokenizer = itertools.cycle(self._tokenizers)
@@ -62,13 +62,15 @@ class EngineClient:
 
     async def receive_forever(self) -> None:
         for _ in range(len(self._tokenizers) + 2):  # with the detokenizer and the scheduler
-            ready: Ready = await self._inbox.receive()
+            while not isinstance(ready := await self._inbox.receive(), Ready):
+                pass
             self.max_seq_len = ready.max_seq_len or self.max_seq_len
         self._started.set()
         while True:
             # When we fall behind, a stream gets several steps' tokens in one write, and so we catch up.
             for events in await self._inbox.receive_waiting(_STEPS_AT_ONCE):
-                self._route(events)
+                if not isinstance(events, Status):
+                    self._route(events)
             await asyncio.sleep(0)  # a receive that finds a message doesn't let other tasks run
 
     def stop(self, reason: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from minisgl.core import EngineError, RequestError
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Admitted, Rejected, TextEvent, TextOutput
+from minisgl.core.messages import Admitted, Failed, Rejected, TextEvent, TextOutput
 
 Update = tuple[int, TextOutput]  # a choice's index, and what it has just produced
 
@@ -28,6 +28,8 @@ class Generation:
             self._num_admitted += 1
         elif isinstance(event, Rejected):
             self.fail(RequestError(event.message, event.param))
+        elif isinstance(event, Failed):
+            self.fail(EngineError(event.message))
         else:
             self._unread.append(event)
         self._changed.set()

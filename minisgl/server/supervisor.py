@@ -44,7 +44,6 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, client.stop, "the server is shutting down")
         for role, module, count in (
-            ("worker", "minisgl.worker.process", config.tensor_parallel_size),
             ("detokenizer", "minisgl.text.process", 1),
             ("tokenizer", "minisgl.text.process", config.num_tokenizer),
             ("scheduler", "minisgl.engine.process", 1),

@@ -5,7 +5,7 @@ import codecs
 from transformers import PreTrainedTokenizerBase
 
 from minisgl.core import SamplingParams
-from minisgl.core.messages import Abort, Admitted, SchedulerEvent, TextEvent, TextOutput, TokenOutput
+from minisgl.core.messages import Abort, Admitted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
 from minisgl.text.stop_strings import StopStrings
 from minisgl.text.token_bytes import TokenBytes
 
@@ -23,6 +23,8 @@ class Detokenizer:
             if not isinstance(event, TokenOutput):
                 if isinstance(event, Admitted):
                     self.streams[event.id] = _TextStream(event.params, self.token_bytes)
+                elif isinstance(event, Failed) and not self.streams.pop(event.id, None):
+                    continue  # a stop string had already ended it
                 converted.append(event)
             elif stream := self.streams.get(event.id):  # else it ran on past a stop string
                 converted.append(output := stream.convert(event))

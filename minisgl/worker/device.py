@@ -35,13 +35,16 @@ def choose_placement(config: Config, spec: ModelSpec, group: Group) -> Placement
     on_gpu = device.type == "cuda"
     if config.moe_backend == "fused" and not on_gpu:
         raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
-    if config.dtype != "auto":
-        dtype = getattr(torch, config.dtype)
-    elif spec.stored_dtype == "bfloat16" and _has_fast_bfloat16(device):
-        dtype = torch.bfloat16
-    else:
-        dtype = torch.float16 if on_gpu else torch.float32
+    dtype = choose_dtype(config, spec, on_gpu, _has_fast_bfloat16(device))
     return Placement(device, dtype, group, fused_moe=on_gpu and config.moe_backend != "torch")
+
+
+def choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: bool) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if spec.stored_dtype == "bfloat16" and has_bfloat16:
+        return torch.bfloat16
+    return torch.float16 if on_gpu else torch.float32
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

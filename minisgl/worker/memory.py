@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -22,35 +23,59 @@ _MAX_CELLS = 2**31 - 1  # they are numbered in int32
 # Tokens in a step that streams wait for: some tens of milliseconds on a GPU, or a second on a CPU.
 _MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
+_CPU_STEP_PRODUCTS = 2**38  # some seconds on a laptop, so that a long prompt is not taken for a stuck step
 _WORKSPACE_BYTES = GIB // 2  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that a rank has. It need not be on this machine."""
+
+    free_bytes: int
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     capacity: Capacity
     max_graph_rows: int
-    weight_bytes: int
-    kv_bytes: int
-    buffer_bytes: int  # tables, graphs and the largest step's activations
+    parts: dict[str, int]  # bytes
+    budget: Budget
 
     def __str__(self) -> str:
-        capacity = self.capacity
-        return (
-            f"weights {self.weight_bytes / GIB:.2f} GiB, buffers {self.buffer_bytes / GIB:.2f} GiB, "
-            f"KV {self.kv_bytes / GIB:.2f} GiB for {capacity.num_pages * capacity.page_size} tokens "
-            f"in pages of {capacity.page_size}, context {capacity.max_seq_len}"
+        capacity, total = self.capacity, sum(self.parts.values())
+        notes = {
+            "KV": f"for {capacity.num_pages * capacity.page_size} tokens in pages of {capacity.page_size}, "
+            f"context {capacity.max_seq_len}",
+            "total": f"of {self.budget.free_bytes / GIB:.2f} GiB",
+        }
+        return "\n".join(
+            f"  {name:<12}{size / GIB:7.2f} GiB {notes.get(name, '')}".rstrip()
+            for name, size in (self.parts | {"total": total}).items()
         )
 
 
+def measure_budget(config: Config, placement: Placement) -> Budget:
+    """The least that any rank has. Ranks on one card, or on a CPU, take equal parts."""
+    group = placement.group
+    if placement.device.type != "cuda":
+        return Budget(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // group.size, on_gpu=False)
+    torch.cuda.empty_cache()
+    neighbours = config.gpus.count(config.gpus[group.rank])
+    return Budget(group.smallest(torch.cuda.mem_get_info(placement.device)[0] // neighbours), on_gpu=True)
+
+
 def plan_memory(
-    config: Config, spec: ModelSpec, model: Decoder, placement: Placement, backends: Backends
+    config: Config, spec: ModelSpec, model: Decoder, placement: Placement, backends: Backends, budget: Budget
 ) -> MemoryPlan:
     """Weights and buffers come first, and KV takes what is left. All ranks arrive at the same capacity."""
-    on_gpu = placement.device.type == "cuda"
-    memory = _memory_of_a_rank(config, placement)
+    on_gpu, memory = budget.on_gpu, budget.free_bytes
     context = config.max_seq_len_override or spec.max_positions
     slots, page_size = config.max_running_requests, backends.page_size
     prefill_tokens = min(config.max_prefill_length, slots * context)
+    if not on_gpu:
+        num_weights = sum(weight.numel() for weight in model.parameters())
+        prefill_tokens = min(prefill_tokens, max(128, _CPU_STEP_PRODUCTS // num_weights))
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
@@ -65,14 +90,19 @@ def plan_memory(
     table_width = -(-min(context, memory // token_bytes) // page_size)
     graph_tokens = max(graph_rows, mixed_tokens) if graph_rows else 0
     scratch_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
-    buffer_bytes = (
-        4 * slots * (table_width + spec.vocab_size)  # the page table and the penalties' token counts
-        + _activation_bytes(spec, placement) * (prefill_tokens + slots + graph_tokens)
-        + 4 * slots * spec.vocab_size * (1 if placement.group.size == 1 else 6)  # logits, and their gathering
-        + token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
-        + (_WORKSPACE_BYTES if on_gpu else 0)
-    )
-    fixed_bytes = weight_bytes + buffer_bytes
+    token_activation_bytes = _activation_bytes(spec, placement)
+    logit_bytes = 4 * slots * spec.vocab_size
+    gathered_logit_bytes = 5 * logit_bytes // 2 if placement.group.size > 1 else 0
+    parts = {
+        "weights": weight_bytes,
+        "KV": 0,
+        "tables": 4 * slots * table_width + 2 * logit_bytes,  # pages, logits, and the penalties' token counts
+        "activations": token_activation_bytes * (prefill_tokens + slots) + gathered_logit_bytes,
+        "graphs": token_activation_bytes * graph_tokens + gathered_logit_bytes if graph_rows else 0,
+        "workspaces": token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
+        + (_WORKSPACE_BYTES if on_gpu else 0),
+    }
+    fixed_bytes = sum(parts.values())
 
     # One page more is allocated than is counted: the spare, for rows that pad a graph.
     if config.num_pages:
@@ -87,16 +117,11 @@ def plan_memory(
     num_pages = placement.group.smallest(min(num_pages, _MAX_CELLS // page_size - 1))
     kv_bytes = (max(num_pages, 1) + 1) * page_size * token_bytes
     if num_pages < 1 or fixed_bytes + kv_bytes > memory:
-        share = f" x --memory-ratio {config.memory_ratio}" if on_gpu and not config.num_pages else ""
-        raise StartupError(
-            f"not enough memory: weights {weight_bytes / GIB:.2f} + buffers {buffer_bytes / GIB:.2f} + "
-            f"KV {kv_bytes / GIB:.2f} GiB must fit in {memory / GIB:.2f} GiB{share}; "
-            "see --num-pages, --max-prefill-length, --max-running-requests, --dtype and --tp"
-        )
+        _refuse(config, spec, parts | {"KV": kv_bytes}, budget, token_bytes)
 
     context = _served_context(context, spec.max_positions, num_pages * page_size)
     capacity = Capacity(num_pages, page_size, slots, context, prefill_tokens, mixed_tokens)
-    return MemoryPlan(capacity, graph_rows, weight_bytes, kv_bytes, buffer_bytes)
+    return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget)
 
 
 def allocate_cache(model: Decoder, capacity: Capacity, device: torch.device) -> None:
@@ -108,6 +133,32 @@ def allocate_cache(model: Decoder, capacity: Capacity, device: torch.device) -> 
             name: allocate(capacity.num_pages + 1, capacity.page_size, *shape, dtype=dtype, device=device)
             for name, (shape, dtype) in layer.cache_layout.items()
         }
+
+
+def _refuse(
+    config: Config, spec: ModelSpec, parts: dict[str, int], budget: Budget, token_bytes: int
+) -> NoReturn:
+    """With the numbers, and the flag that would help most."""
+    weights, kv, total, memory = parts["weights"], parts["KV"], sum(parts.values()), budget.free_bytes
+    uses_ratio = budget.on_gpu and not config.num_pages
+    room = memory * (config.memory_ratio if uses_ratio else 1)
+    if (
+        config.num_pages
+        and (pages := (memory - total + kv) // (token_bytes * (config.page_size or 1)) - 256) > 0
+    ):
+        advice = f"--num-pages {pages} would fit"
+    elif uses_ratio and (ratio := math.ceil(100 * total / memory) + 2) <= 98:
+        advice = f"--memory-ratio {ratio / 100} or more would fit"
+    elif weights < 0.95 * room:
+        advice = "lower --max-prefill-length, --max-running-requests and --graph"
+    else:
+        enough = [n for n in spec.rank_counts if weights * config.tensor_parallel_size / n < 0.9 * room]
+        advice = f"--tp {enough[0]} would hold the weights" if enough and budget.on_gpu else "see --dtype"
+    share = f" x --memory-ratio {config.memory_ratio}" if uses_ratio else ""
+    raise StartupError(
+        f"not enough memory: weights {weights / GIB:.2f} + buffers {(total - weights - kv) / GIB:.2f} + "
+        f"KV {kv / GIB:.2f} GiB must fit in {memory / GIB:.2f} GiB{share}; {advice}"
+    )
 
 
 def _max_graph_rows(config: Config, memory: int) -> int:
@@ -132,13 +183,3 @@ def _served_context(context: int, trained: int, pool_tokens: int) -> int:
     if context > pool_tokens:
         logger.warning("The context is capped from %d to the KV cache's %d tokens", context, pool_tokens)
     return min(context, pool_tokens)
-
-
-def _memory_of_a_rank(config: Config, placement: Placement) -> int:
-    """The least that any rank has. Ranks on one card, or on a CPU, take equal parts."""
-    group = placement.group
-    if placement.device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // group.size
-    torch.cuda.empty_cache()
-    neighbours = config.gpus.count(config.gpus[group.rank])
-    return group.smallest(torch.cuda.mem_get_info(placement.device)[0] // neighbours)

@@ -8,7 +8,7 @@ import time
 import torch
 
 from minisgl.child import Orders, run_as_child
-from minisgl.core.plan import Marker, StepPlan
+from minisgl.core.plan import Marker, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
 from minisgl.distributed.rendezvous import join_group
 from minisgl.transport import Inbox, Outbox
@@ -42,7 +42,7 @@ def _serve(worker: Worker, orders: Orders) -> None:
     ]
     report = Outbox(folder, "results").send if leads else lambda _: None
     gc.freeze()  # a collection that walked all of torch would stall a step
-    report(worker.capacity)
+    report(WorkersReady(worker.capacity, worker.memory.parts))
     while True:
         # While the device is busy this spins, because either a plan or a result may come first.
         if worker.has_result():

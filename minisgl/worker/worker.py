@@ -21,7 +21,7 @@ from minisgl.models.prepacking import prepack
 from minisgl.worker.device import choose_placement, upload
 from minisgl.worker.graphs import StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
-from minisgl.worker.memory import allocate_cache, plan_memory
+from minisgl.worker.memory import allocate_cache, measure_budget, plan_memory
 from minisgl.worker.runner import Runner, Step
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
@@ -54,10 +54,12 @@ class Worker:
             files.check(weightless)
         shape = attention_shape(spec, placement, config.max_running_requests)
         prefill, decode, _ = backends = choose_backends(config, shape)
-        self.memory = plan_memory(config, spec, weightless, placement, backends)
+        self.memory = plan_memory(
+            config, spec, weightless, placement, backends, measure_budget(config, placement)
+        )
         self.capacity = capacity = self.memory.capacity
         logger.info("%s on %s, attention %s,%s", placement.dtype, self.device, prefill.name, decode.name)
-        logger.info("Memory: %s", self.memory)
+        logger.info("Memory:\n%s", self.memory)
 
         self.model = Decoder(spec, placement)
         if config.dummy_weight:

@@ -17,7 +17,7 @@ FLAGS = ("--num-pages", 512, "--graph", 0, "--max-running-requests", 1)
 
 
 def children_while_loading(server):
-    wait_until(lambda: server.children("scheduler"), "the last child to start")
+    wait_until(lambda: server.children("worker"), "the last child to start")
     assert "Ready" not in server.log
     return server.children()
 
@@ -25,8 +25,7 @@ def children_while_loading(server):
 def socket_folder(server):
     [scheduler] = server.children("scheduler")
     paths = {os.path.dirname(socket.laddr) for socket in scheduler.net_connections("unix") if socket.laddr}
-    [folder] = paths
-    return folder
+    return min(paths)  # the workers' is inside it
 
 
 def errors_of_open_requests(server, blow):
@@ -66,7 +65,9 @@ def test_a_signal_stops_everything_while_serving(tiny_llama, number):
 
 @pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer", "tokenizer"])
 def test_a_childs_death_fails_the_open_requests_and_the_server(tiny_llama, role):
-    with Server(tiny_llama, *FLAGS, "--num-tokenizer", int(role == "tokenizer")) as server:
+    with Server(
+        tiny_llama, *FLAGS, "--num-tokenizer", int(role == "tokenizer"), "--max-restarts", 0
+    ) as server:
         children, [victim] = server.children(), server.children(role)
         for error in errors_of_open_requests(server, victim.kill):
             assert f"the {role} process died" in error

@@ -1,0 +1,77 @@
+"""The executor for workers in processes of their own. It talks to rank 0, which passes each plan on."""
+
+import itertools
+import shutil
+from contextlib import ExitStack, closing
+from typing import Any
+
+from minisgl.child import Child, Orders, stop_children
+from minisgl.config import Config
+from minisgl.core.model_spec import Checkpoint
+from minisgl.core.plan import Capacity, Marker, StepPlan, StepResult, WorkersReady
+from minisgl.transport import Inbox, Outbox, Watch, make_socket_folder
+
+
+class WorkerGroup:
+    """Starts the ranks, and ends them together. Any wait ends with an error once one of them has died."""
+
+    capacity: Capacity
+    memory_plan: dict[str, int]
+
+    def __init__(
+        self,
+        config: Config,
+        checkpoint: Checkpoint,
+        server_folder: str | None = None,
+        inbox: Inbox | None = None,
+    ) -> None:
+        """A message in `inbox` ends a `wait` early."""
+        self.children: list[Child] = []
+        with ExitStack() as cleanup:
+            # A folder for each group, so that nothing from a dead one can reach its successor.
+            folder = make_socket_folder(server_folder)
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            cleanup.callback(stop_children, self.children)
+            for rank in range(config.tensor_parallel_size):
+                orders = Orders(
+                    "worker", rank, config, checkpoint, folder, killed_with_parent=bool(server_folder)
+                )
+                self.children.append(Child("minisgl.worker.process", orders))
+            self._plans = cleanup.enter_context(closing(Outbox(folder, "worker-0")))
+            self._results = cleanup.enter_context(
+                closing(Inbox(folder, "results", WorkersReady | StepResult | Marker))
+            )
+            self.close = cleanup.pop_all().close
+        self._lifelines = {child.lifeline.fileno(): child for child in self.children}
+        self._watch = Watch([self._results, *([inbox] if inbox else []), *self._lifelines])
+        self._marker_ids = itertools.count()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether the workers have something to say."""
+        readable = self._watch.readable(seconds)
+        for source in readable:
+            if isinstance(source, int):
+                raise self._lifelines[source].cause_of_death()
+        return self._results in readable
+
+    def wait_until_ready(self) -> None:
+        ready: WorkersReady = self._receive()
+        self.capacity, self.memory_plan = ready.capacity, ready.memory_plan
+
+    def submit(self, plan: StepPlan) -> None:
+        self._plans.send(plan)
+
+    def collect(self) -> StepResult:
+        result: StepResult = self._receive()
+        return result
+
+    def drain(self) -> None:
+        # No count of plans in flight could be trusted after a Ctrl-C.
+        self._plans.send(marker := Marker(next(self._marker_ids)))
+        while self._receive() != marker:
+            pass
+
+    def _receive(self) -> Any:
+        while not self.wait(None):
+            pass
+        return self._results.receive()

@@ -1,0 +1,30 @@
+"""Finds the request that crashes the workers, if one does, by running the suspects one at a time."""
+
+from minisgl.scheduler.sequence import Sequence
+
+_CRASHES_TO_SUSPECT = 2
+# More than a crash can lose of the steps in flight, so a sequence that makes these is past the place.
+_TOKENS_TO_CLEAR = 4
+
+
+def blame(running: list[Sequence]) -> Sequence | None:
+    """Count a crash against all that ran. Returns the culprit: a suspect that crashed alone."""
+    if len(running) == 1 and _is_suspect(running[0]):
+        return running[0]
+    for sequence in running:
+        sequence.num_crashes = 1 + (0 if _is_cleared(sequence) else sequence.num_crashes)
+        sequence.length_at_crash = len(sequence.tokens)
+    return None
+
+
+def may_join(sequence: Sequence, youngest: Sequence | None) -> bool:
+    """A suspect joins only an empty batch, and nothing joins after it. So it is always the youngest."""
+    return youngest is None or not (_is_suspect(sequence) or _is_suspect(youngest))
+
+
+def _is_suspect(sequence: Sequence) -> bool:
+    return sequence.num_crashes >= _CRASHES_TO_SUSPECT and not _is_cleared(sequence)
+
+
+def _is_cleared(sequence: Sequence) -> bool:
+    return len(sequence.tokens) >= sequence.length_at_crash + _TOKENS_TO_CLEAR

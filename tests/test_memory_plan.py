@@ -1,0 +1,82 @@
+"""The plan needs only a config, and what can't fit is refused with a flag that would."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.shapes import SHAPES, hf_config
+from minisgl import LLM, StartupError
+from minisgl.cli import parse_flags
+from minisgl.config import Config
+from minisgl.models.checkpoint import read_spec
+from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory import GIB
+from tests.checkpoints import edit_json
+
+
+@pytest.fixture
+def only_a_config(tmp_path):
+    edit_json(tmp_path / "config.json", **hf_config(SHAPES["qwen3-8b"]))
+    return tmp_path
+
+
+def plan(folder, flags):
+    config = parse_flags([str(folder), "--dry-run", *flags.split()])
+    return plan_without_loading(config, read_spec(config))
+
+
+def test_the_command_prints_a_table(only_a_config):
+    command = [
+        sys.executable,
+        "-m",
+        "minisgl",
+        only_a_config,
+        "--dry-run",
+        "--gpu-memory-gib",
+        "80",
+        "--tp",
+        "2",
+    ]
+    table = subprocess.check_output(command, text=True)
+    assert re.findall(r"^  (\w+)", table, re.MULTILINE) == [
+        *plan(only_a_config, "--gpu-memory-gib 80").parts,
+        "total",
+    ]
+    assert "weights        7.63 GiB" in table
+
+
+def test_it_is_the_plan_that_a_real_start_makes(tiny_llama):
+    with LLM(tiny_llama, device="cpu") as llm:
+        assert llm._engine.executor.memory == plan(tiny_llama, "--device cpu")
+
+
+def test_a_huge_context_with_many_slots_is_capped_and_fits(only_a_config, caplog):
+    flags = (
+        "--gpu-memory-gib 80 --memory-ratio .85 --max-seq-len-override 1048576 --max-running-requests 4096"
+    )
+    made = plan(only_a_config, flags)
+    assert sum(made.parts.values()) <= 0.85 * 80 * GIB
+    assert made.capacity.max_seq_len == made.capacity.num_pages * 16 < 1048576
+    assert "The context is capped from 1048576" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "flag"),
+    [
+        ("--gpu-memory-gib 12", "--tp"),
+        ("--gpu-memory-gib 24 --memory-ratio 0.5", "--memory-ratio"),
+        ("--gpu-memory-gib 24 --num-pages 1000000", "--num-pages"),
+    ],
+)
+def test_the_advice_of_a_refusal_works(only_a_config, flags, flag):
+    with pytest.raises(StartupError, match=r"not enough memory: weights 15\.26 \+ buffers") as refusal:
+        plan(only_a_config, flags)
+    advice = re.search(f"; ({flag} [\\d.]+)", str(refusal.value))[1]
+    assert plan(only_a_config, f"{flags} {advice}").capacity.num_pages > 0
+
+
+def test_another_cards_size_needs_a_dry_run():
+    with pytest.raises(StartupError, match="--gpu-memory-gib needs --dry-run"):
+        Config("any", gpu_memory_gib=80)

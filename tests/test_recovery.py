@@ -1,0 +1,78 @@
+"""A stream survives the death of its worker."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.faults import faulty_server
+from tests.servers import PATIENCE, Server, is_running, wait_until
+
+FLAGS = ("--device", "cpu", "--dtype", "float32", "--num-pages", 1024)
+BODY = {"prompt": "Hello", "max_tokens": 60, "ignore_eos": True, "seed": 3, "frequency_penalty": 0.5}
+
+
+def stream(server, **changes):
+    """The text, and the last event."""
+    body = BODY | {"stream": True, "stream_options": {"include_usage": True}} | changes
+    lines = server.http.post("/v1/completions", json=body).text.split("\n")
+    events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    return "".join(choice["text"] for event in events for choice in event.get("choices", ())), events[-1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stream_outlives_a_rank_that_raises_is_killed_and_hangs(tiny_llama, tmp_path, ranks):
+    fault = f"""
+        if rank == {ranks - 1} and 20 in plan.lengths and once("raise"):
+            raise RuntimeError("planted")
+        if rank == {ranks - 1} and 35 in plan.lengths and once("kill"):
+            os.kill(os.getpid(), 9)
+        if rank == {ranks - 1} and 50 in plan.lengths and once("hang"):
+            time.sleep(1000)
+    """
+    flags = (*FLAGS, "--tp", ranks, "--step-timeout", 4, "--max-restarts", 1)
+    with faulty_server(tiny_llama, tmp_path, fault, *flags) as server:
+        first_ranks = server.children("worker")
+        text, last = stream(server)
+        assert last["usage"]["completion_tokens"] == 60
+        assert text == stream(server)[0]
+        assert not any(map(is_running, first_ranks))
+        assert len(server.children("worker")) == ranks
+        reasons = [line for line in server.log.splitlines() if "Replacing the workers" in line]
+    for reason, expected in zip(
+        reasons, ["RuntimeError: planted", "signal 9", "--step-timeout 4"], strict=True
+    ):
+        assert expected in reason
+
+
+def test_a_request_that_crashes_alone_is_failed_and_the_others_finish(tiny_llama, tmp_path):
+    fault = """
+        if 290 in plan.prompt_tokens:
+            raise RuntimeError("planted")
+    """
+    with faulty_server(tiny_llama, tmp_path, fault, *FLAGS) as server, ThreadPoolExecutor() as pool:
+        expected = stream(server, max_tokens=400)[0]
+        innocent = pool.submit(stream, server, max_tokens=400)
+        _, last = stream(server, prompt=[1, 290])
+        assert "crashed the workers even when it ran alone" in last["error"]["message"]
+        assert innocent.result()[0] == expected == stream(server, max_tokens=400)[0]
+
+
+def test_after_too_many_restarts_every_client_gets_an_error_and_the_server_exits(tiny_llama, tmp_path):
+    with faulty_server(
+        tiny_llama, tmp_path, "raise OSError('planted')", *FLAGS, "--max-restarts", 1
+    ) as server:
+        assert "planted (after 1 restarts in a row)" in stream(server)[1]["error"]["message"]
+        assert server.process.wait(PATIENCE) == 1
+
+
+def test_an_idle_worker_is_replaced_and_a_frozen_one_does_not_outlive_a_killed_server(tiny_llama):
+    with Server(tiny_llama, *FLAGS) as server:
+        server.children("worker")[0].kill()
+        wait_until(lambda: server.http.get("/health").status_code == 503, "the health check to fail")
+        assert stream(server)[1]["usage"]["completion_tokens"] == 60
+        assert server.http.get("/health").status_code == 200
+        children = server.children()
+        server.children("worker")[0].suspend()
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, children)), "the children to end")
