@@ -44,13 +44,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _measure(server: subprocess.Popen[bytes], log: Path, launched: float) -> dict[str, float]:
-    port = int(_wait_for(r"Ready at http://\S+:(\d+)\n", server, log)[1])
+    port = int(wait_for_line(r"Ready at http://\S+:(\d+)\n", server, log)[1])
     figures = {"ready_s": round(time.perf_counter() - launched, 1)}
     _complete(port, [[1]], max_tokens=1)
     figures["first_token_s"] = round(time.perf_counter() - launched, 1)
     figures["idle_gb"] = _resident_gb(server.pid)
 
-    pool, context = map(int, _wait_for(r"KV .* for (\d+) tokens .* context (\d+)", server, log).groups())
+    pool, context = map(int, wait_for_line(r"KV .* for (\d+) tokens .* context (\d+)", server, log).groups())
     rng, room = random.Random(0), context - _OUTPUT_TOKENS
 
     def prompts(count: int, length: int) -> list[list[int]]:
@@ -65,7 +65,7 @@ def _measure(server: subprocess.Popen[bytes], log: Path, launched: float) -> dic
     return figures | {"after_gb": _resident_gb(server.pid), "kv_tokens": pool}
 
 
-def _wait_for(pattern: str, server: subprocess.Popen[bytes], log: Path) -> re.Match[str]:
+def wait_for_line(pattern: str, server: subprocess.Popen[bytes], log: Path) -> re.Match[str]:
     while not (found := re.search(pattern, log.read_text(errors="replace"))):
         if server.poll() is not None:
             sys.exit(log.read_text(errors="replace"))

@@ -142,10 +142,9 @@ def _refuse(
     weights, kv, total, memory = parts["weights"], parts["KV"], sum(parts.values()), budget.free_bytes
     uses_ratio = budget.on_gpu and not config.num_pages
     room = memory * (config.memory_ratio if uses_ratio else 1)
-    if (
-        config.num_pages
-        and (pages := (memory - total + kv) // (token_bytes * (config.page_size or 1)) - 256) > 0
-    ):
+    # A multiple of 16 keeps the page size, on which the tables depend.
+    pages = int(0.99 * (memory - total + kv)) // (token_bytes * (config.page_size or 1)) // 16 * 16
+    if config.num_pages and pages > 0:
         advice = f"--num-pages {pages} would fit"
     elif uses_ratio and (ratio := math.ceil(100 * total / memory) + 2) <= 98:
         advice = f"--memory-ratio {ratio / 100} or more would fit"
