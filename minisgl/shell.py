@@ -81,6 +81,10 @@ class _Shell:
                 _notice("The context is full. /reset starts a new conversation.")
         except RequestError as error:
             _notice(f"Not sent: {error}." + (" /reset starts a new conversation." if self.messages else ""))
+        except EngineError as error:
+            if self.client.stopped.is_set():
+                raise
+            _notice(f"The reply failed: {error}.")
 
     def _interrupt(self) -> None:
         was_replying = self.replying is not None and self.replying.cancel()

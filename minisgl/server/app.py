@@ -1,27 +1,31 @@
 """The routes, put together."""
 
+from typing import Any
+
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
 from minisgl.core import EngineError, RequestError
-from minisgl.server import generate_api, openai_api
-from minisgl.server.client import EngineClient
+from minisgl.server import generate_api, openai_api, operations_api
+from minisgl.server.api_key import RequireKey
+from minisgl.server.client import EngineClient, QueueFullError
 from minisgl.server.errors import error_response, wrong_route_response
+from minisgl.server.openapi import describe_api
 
 
 def create_app(client: EngineClient) -> FastAPI:
     app = FastAPI(title="minisgl", openapi_url=None)
-    app.include_router(openai_api.routes(client))
-    app.include_router(generate_api.routes(client))
+    for api in (openai_api, generate_api, operations_api):
+        app.include_router(api.routes(client))
     for status in (404, 405):
         app.add_exception_handler(status, wrong_route_response)
-    for kind in (RequestError, EngineError, HTTPException, Exception):
+    for kind in (RequestError, QueueFullError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
+    if key := client.config.api_key:
+        app.add_middleware(RequireKey, key)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])  # `wget --spider` and some balancers send HEAD
-    async def health() -> dict[str, str]:
-        if not client.is_serving:
-            raise EngineError("the server is stopping" if client.stopped.is_set() else "the model is loading")
-        return {"status": "ok"}
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> dict[str, Any]:
+        return describe_api(app, bool(key))
 
     return app

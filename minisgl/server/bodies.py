@@ -1,5 +1,6 @@
 """From the bytes of a request to a typed body, or to an error that names the field."""
 
+import asyncio
 import json
 import re
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 Unsupported = Mapping[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_SECONDS = 120
 MAX_NESTING = 64
 
 
@@ -24,12 +26,16 @@ async def read_json(request: Request) -> Any:
     """Whatever the Content-Type says: curl sends a form's type unless it is told otherwise."""
     raw = bytearray()
     try:
-        async for chunk in request.stream():
-            raw += chunk
-            if len(raw) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+        _check_size(int(request.headers.get("content-length", 0)))
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for chunk in request.stream():
+                raw += chunk
+                _check_size(len(raw))  # a chunked body announces no length
         # Python's parser lets NaN through, so that the check of its field can name it.
         return json.loads(raw)
+    except TimeoutError:
+        message = f"the body did not arrive within {MAX_BODY_SECONDS} s"
+        raise HTTPException(408, message, {"Connection": "close"}) from None
     except UnicodeDecodeError as error:
         raise RequestError(f"the body is not valid UTF-8, at byte {error.start}", "body") from None
     except (ValueError, RecursionError, ClientDisconnect) as error:
@@ -59,6 +65,11 @@ def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: st
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {field: value for field, value in fields.items() if value is not None}
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
 
 
 def _check_sendable(field: str, value: Any) -> None:

@@ -2,20 +2,36 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
 from minisgl.config import Config
-from minisgl.core import EngineError
-from minisgl.core.messages import Abort, Admitted, Ready, Submission, TextEvent, TextOutput
+from minisgl.core import EngineError, RequestError
+from minisgl.core.messages import (
+    Abort,
+    Admitted,
+    FlushCache,
+    Ready,
+    Status,
+    Submission,
+    TextEvent,
+    TextOutput,
+)
 from minisgl.core.model_spec import Checkpoint
 from minisgl.server.generation import Generation
+from minisgl.server.metrics import Metrics
 from minisgl.transport import AsyncInbox, Outbox
 
+SHUTTING_DOWN = "the server is shutting down"
 _STEPS_AT_ONCE = 32
+_SCHEDULER_GRACE_SECONDS = 30
+
+
+class QueueFullError(Exception):
+    """There is no room for the request now, but there will be."""
 
 
 class EngineClient:
@@ -23,19 +39,31 @@ class EngineClient:
         self.config = config
         self.sampling_defaults: dict[str, Any] = checkpoint.sampling_defaults
         self.max_seq_len = 0  # known once the engine is ready
+        self.status: Status | None = None  # the scheduler's latest
+        self.children: list[tuple[str, int]] = []  # role and pid, from the supervisor
+        self.metrics = Metrics(lambda: self.status)
+        self.is_draining = False
         self.stopped = asyncio.Event()
         self._stop_reason = ""
         self._started = asyncio.Event()
-        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | list[TextEvent])
+        self._seconds_without_status = 0
+        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | Status | list[TextEvent])
         self._scheduler = Outbox(socket_folder, "scheduler")
         self._tokenizers = [Outbox(socket_folder, f"tokenizer-{i}") for i in range(config.num_tokenizer or 1)]
         self._next_tokenizer = itertools.cycle(self._tokenizers)
         self._next_id = 0
-        self._tracked: dict[int, Generation] = {}
+        self._tracked: dict[int, Generation] = {}  # what the engine is working on
+        self._open: set[Generation] = set()  # what a client is waiting for, or still reading
+        self._num_open_sequences = 0
 
-    @property
-    def is_serving(self) -> bool:
-        return self._started.is_set() and not self.stopped.is_set()
+    def check_health(self) -> None:
+        """Raises EngineError unless a request would be served now."""
+        if self.stopped.is_set() or self.is_draining:
+            raise EngineError("the server is stopping")
+        if not self._started.is_set():
+            raise EngineError("the model is loading")
+        if self.status and self.status.recovering:
+            raise EngineError("the workers are being restarted")
 
     async def ready(self) -> None:
         """Waits while the model loads. Raises EngineError once the engine has stopped."""
@@ -46,30 +74,54 @@ class EngineClient:
     @asynccontextmanager
     async def generate(self, submissions: list[Submission]) -> AsyncIterator[Generation]:
         """Enters once all prompts are admitted. Whatever still runs when the block is left is aborted."""
-        await self.ready()
-        ids = range(self._next_id, self._next_id + sum(submission.params.n for submission in submissions))
-        self._next_id = ids.stop
-        generation, unused = Generation(ids), iter(ids)
-        self._tracked |= dict.fromkeys(ids, generation)
-        try:
+        with self._place_in_queue(submissions) as generation:
+            await self.ready()
+            self._tracked |= dict.fromkeys(generation.ids, generation)
+            unused = iter(generation.ids)
             for submission in submissions:
                 choices = list(itertools.islice(unused, submission.params.n))
                 next(self._next_tokenizer).send(replace(submission, ids=choices))
             await generation.admitted()
             yield generation
-        finally:
-            self._abort([id for id in ids if self._tracked.pop(id, None)])
+
+    async def flush_cache(self) -> None:
+        await self.ready()
+        self._scheduler.send([FlushCache()])
 
     async def receive_forever(self) -> None:
-        for _ in range(len(self._tokenizers) + 2):  # with the detokenizer and the scheduler
-            ready: Ready = await self._inbox.receive()
-            self.max_seq_len = ready.max_seq_len or self.max_seq_len
-        self._started.set()
+        num_loading = len(self._tokenizers) + 2  # with the detokenizer and the scheduler
         while True:
             # When we fall behind, a stream gets several steps' tokens in one write, and so we catch up.
-            for events in await self._inbox.receive_waiting(_STEPS_AT_ONCE):
-                self._route(events)
+            for message in await self._inbox.receive_waiting(_STEPS_AT_ONCE):
+                if isinstance(message, list):
+                    self._route(message)
+                elif isinstance(message, Status):
+                    self.status, self._seconds_without_status = message, 0
+                else:
+                    self.max_seq_len = message.max_seq_len or self.max_seq_len
+                    if not (num_loading := num_loading - 1):
+                        self._started.set()
             await asyncio.sleep(0)  # a receive that finds a message doesn't let other tasks run
+
+    async def watch_forever(self) -> None:
+        """One timer for all that depends on time, so that a token needs none. Raises EngineError."""
+        await self._started.wait()
+        while True:
+            await asyncio.sleep(1)
+            # Counted, not read from a clock: a laptop that wakes from sleep has no stuck scheduler.
+            self._seconds_without_status += 1
+            if self._seconds_without_status > self.config.step_timeout + _SCHEDULER_GRACE_SECONDS:
+                raise EngineError(f"the scheduler is stuck: silent for {self._seconds_without_status} s")
+            for generation in self._open:
+                generation.tick()
+                if generation.error:  # its reply may be blocked in a write, and can't clean up
+                    self._abandon(generation)
+
+    def drain(self) -> None:
+        """Refuse new requests, and stop when the open ones have ended or their time is up."""
+        self.is_draining = True
+        seconds = self.config.drain_timeout if self._open and self._started.is_set() else 0
+        asyncio.get_running_loop().call_later(seconds, self.stop, SHUTTING_DOWN)
 
     def stop(self, reason: str) -> None:
         """Fail every open request, and every later one."""
@@ -85,6 +137,38 @@ class EngineClient:
         for outbox in (self._scheduler, *self._tokenizers):
             outbox.close()
 
+    @contextmanager
+    def _place_in_queue(self, submissions: list[Submission]) -> Iterator[Generation]:
+        count = sum(submission.params.n for submission in submissions)
+        self._check_room(count, submissions[0].prompt_field if len(submissions) > 1 else "n")
+        generation = Generation(range(self._next_id, self._next_id + count))
+        self._next_id += count
+        self._open.add(generation)
+        self._num_open_sequences += count
+        try:
+            yield generation
+        finally:
+            self._abandon(generation)
+            self._open.remove(generation)
+            self._num_open_sequences -= count
+            self.metrics.count_ended(generation)
+            if self.is_draining and not self._open:
+                self.stop(SHUTTING_DOWN)
+
+    def _check_room(self, count: int, field: str) -> None:
+        if self.is_draining:
+            raise EngineError(SHUTTING_DOWN)
+        room = self.config.max_running_requests + self.config.max_waiting_requests
+        if count > room:
+            self.metrics.count("rejected")
+            raise RequestError(f"{field} asks for {count} sequences, but this server holds {room}", field)
+        if self._num_open_sequences + count > room:
+            self.metrics.count("queue_full")
+            raise QueueFullError(
+                f"the queue is full: {self._num_open_sequences} of {room} sequences are open, "
+                f"and this request has {count}; try again later"
+            )
+
     def _route(self, events: list[TextEvent]) -> None:
         orphans = []
         for event in events:
@@ -96,6 +180,9 @@ class EngineClient:
                 orphans.append(event.id)  # its abort overtook it while it was being tokenized
         self._abort(orphans)
 
-    def _abort(self, ids: list[int]) -> None:
-        if ids:
-            self._scheduler.send([Abort(id) for id in ids])
+    def _abandon(self, generation: Generation) -> None:
+        self._abort(id for id in generation.ids if self._tracked.pop(id, None))
+
+    def _abort(self, ids: Iterable[int]) -> None:
+        if aborts := [Abort(id) for id in ids]:
+            self._scheduler.send(aborts)

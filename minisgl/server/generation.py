@@ -1,6 +1,7 @@
 """One client request's choices, as the engine's events for them arrive."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
@@ -10,6 +11,10 @@ from minisgl.core.messages import Admitted, Rejected, TextEvent, TextOutput
 
 Update = tuple[int, TextOutput]  # a choice's index, and what it has just produced
 
+_KEEP_ALIVE_SECONDS = 5
+# How many outputs a reader may be behind, beyond what the sockets hold.
+_MAX_UNREAD, _MAX_UNREAD_PER_CHOICE = 16384, 64
+
 
 class Generation:
     """The choices of all its prompts have consecutive ids, prompt by prompt."""
@@ -17,24 +22,47 @@ class Generation:
     def __init__(self, ids: range) -> None:
         self.ids = ids
         self.completions = [Completion() for _ in ids]
+        self.error: RequestError | EngineError | None = None
+        self.opened_at = time.monotonic()
+        self.first_output_at: float | None = None
+        self.silent_ticks = 0  # a stream resets it with each write
         self._num_admitted = self._num_finished = 0
         self._unread: deque[TextOutput] = deque()
-        self._error: RequestError | EngineError | None = None
         self._changed = asyncio.Event()
 
+    @property
+    def is_finished(self) -> bool:
+        return self._num_finished == len(self.ids)
+
+    @property
+    def needs_keep_alive(self) -> bool:
+        return self.silent_ticks >= _KEEP_ALIVE_SECONDS
+
     def deliver(self, event: TextEvent) -> None:
-        if isinstance(event, Admitted):
+        if isinstance(event, TextOutput):
+            self._unread.append(event)
+        elif isinstance(event, Admitted):
             self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
             self._num_admitted += 1
         elif isinstance(event, Rejected):
             self.fail(RequestError(event.message, event.param))
         else:
-            self._unread.append(event)
+            self.fail(EngineError(event.message))
         self._changed.set()
 
     def fail(self, error: RequestError | EngineError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._changed.set()
+
+    def tick(self) -> None:
+        """Call this once a second. It wakes a silent reader, and gives up on one that is far behind."""
+        self.silent_ticks += 1
+        if self.silent_ticks == _KEEP_ALIVE_SECONDS:
+            self._changed.set()
+        limit = _MAX_UNREAD + _MAX_UNREAD_PER_CHOICE * len(self.ids)
+        if len(self._unread) > limit:
+            self._unread.clear()
+            self.fail(EngineError(f"the client reads too slowly: it fell more than {limit} tokens behind"))
 
     async def admitted(self) -> None:
         """Returns once no prompt can be refused any more, so that a 200 is safe to send."""
@@ -42,12 +70,19 @@ class Generation:
             await self._next_change()
 
     async def updates(self) -> AsyncIterator[Iterator[Update]]:
-        """Whatever has come since the last time, until all choices end. Reading it fills `completions`."""
+        """Whatever has come since the last time, which may be nothing, until all choices end.
+
+        Reading it fills `completions`.
+        """
+        while not self._unread:
+            await self._next_change()
+            if not self._unread:
+                yield iter(())
+        self.first_output_at = time.monotonic()
         while self._num_finished < len(self.ids):
-            if self._unread:
-                yield self._read()
-            else:
+            if not self._unread:
                 await self._next_change()
+            yield self._read()
 
     async def finished(self) -> None:
         async for updates in self.updates():
@@ -62,7 +97,7 @@ class Generation:
             yield index, output
 
     async def _next_change(self) -> None:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         self._changed.clear()
         await self._changed.wait()

@@ -18,6 +18,8 @@ from minisgl.server.generation import Generation
 
 Event = dict[str, Any] | str  # JSON, or plain text
 
+_KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip and proxies count as traffic
+_WRITE_BYTES = 2**16
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -71,8 +73,17 @@ class Reply(Response):
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
         async def send_events(events: Iterable[Event], more: bool = True) -> None:
-            if body := b"".join(map(_frame, events)):
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            body = b""
+            for event in events:
+                # In pieces, so that a reader's backlog is never spelled out all at once while others wait.
+                if len(body) > _WRITE_BYTES:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await asyncio.sleep(0)
+                    body = b""
+                body += _frame(event)
+            if body or generation.needs_keep_alive:
+                generation.silent_ticks = 0
+                await send({"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": more})
 
         choices = generation.completions
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})

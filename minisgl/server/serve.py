@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that they never reuse one that we just closed
 _LAST_REPLY_SECONDS = 2
+_STALLED_READER_SECONDS = 120
 
 
 class _Server(uvicorn.Server):
@@ -64,6 +65,9 @@ def _listen(host: str, port: int) -> socket.socket:
         # asyncio switches Nagle's delay off only on sockets that name their protocol.
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections inherit it. Otherwise a client that never reads keeps its place in the queue for ever.
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_READER_SECONDS * 1000)
         listener.bind(address)
         listener.listen(_BACKLOG)
     except (OSError, UnicodeError) as error:

@@ -1,16 +1,19 @@
 """Starts the engine's processes, and makes sure that they end together."""
 
 import asyncio
+import logging
 import shutil
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 
 from minisgl.child import Child, Orders, stop_children
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint
-from minisgl.server.client import EngineClient
+from minisgl.server.client import SHUTTING_DOWN, EngineClient
 from minisgl.transport import make_socket_folder
+
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -29,11 +32,18 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         loop.remove_reader(child.lifeline)
         fail(child.cause_of_death())
 
-    async def receive() -> None:
+    async def keep_running(job: Callable[[], Awaitable[None]]) -> None:
         try:
-            await client.receive_forever()
+            await job()
         except Exception as error:
             fail(error)
+
+    def terminate() -> None:
+        if client.is_draining or config.shell:
+            client.stop(SHUTTING_DOWN)
+        else:
+            logger.info("Stopping: open requests have %g s to finish", config.drain_timeout)
+            client.drain()
 
     with ExitStack() as cleanup:
         folder = make_socket_folder()
@@ -41,8 +51,8 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         cleanup.callback(stop_children, children)
         client = EngineClient(config, checkpoint, folder)
         cleanup.callback(client.close)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, client.stop, "the server is shutting down")
+        loop.add_signal_handler(signal.SIGINT, client.stop, SHUTTING_DOWN)
+        loop.add_signal_handler(signal.SIGTERM, terminate)
         for role, module, count in (
             ("worker", "minisgl.worker.process", config.tensor_parallel_size),
             ("detokenizer", "minisgl.text.process", 1),
@@ -51,9 +61,11 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         ):
             for index in range(count):
                 children.append(child := Child(module, Orders(role, index, config, checkpoint, folder)))
+                client.children.append((role, child.process.pid))
                 loop.add_reader(child.lifeline, bury, child)
                 cleanup.callback(loop.remove_reader, child.lifeline)
-        cleanup.callback(asyncio.create_task(receive()).cancel)
+        for job in (client.receive_forever, client.watch_forever):
+            cleanup.callback(asyncio.create_task(keep_running(job)).cancel)
         yield client
     if failures:
         raise failures[0]

@@ -6,6 +6,7 @@ import uuid
 from contextlib import contextmanager
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+KEEP_ALIVE = ": keep-alive"
 HI = [{"role": "user", "content": "Hi"}]
 # Millions of tokens: whatever queues behind it is served only if it is aborted.
 ENDLESS = {"prompt": ["go"] * 32, "n": 128, "max_tokens": 10_000, "ignore_eos": True}
@@ -27,6 +28,7 @@ def data_of(stream):
     """Each server-sent event's data, up to the [DONE] that must end them."""
     *events, done, rest = stream.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    events = [event for event in events if event != KEEP_ALIVE]
     return ["\n".join(line.removeprefix("data: ") for line in event.split("\n")) for event in events]
 
 

@@ -1,0 +1,39 @@
+"""Asks for --api-key before anything else happens, so that no route can forget to."""
+
+import hashlib
+import hmac
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from minisgl.server.errors import response_for
+
+OPEN_PATHS = frozenset({"/health"})
+
+
+class RequireKey:
+    """Plain ASGI: Starlette's BaseHTTPMiddleware would hide disconnects from the replies."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self.app = app
+        self._digest = _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in OPEN_PATHS or any(self._is_key(*header) for header in scope["headers"]):
+            await self.app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+            await response_for(refusal)(scope, receive, send)
+
+    def _is_key(self, header: bytes, value: bytes) -> bool:
+        if header == b"authorization" and value[:7].lower() == b"bearer ":
+            value = value[7:]
+        elif header != b"x-api-key":
+            return False
+        return hmac.compare_digest(_digest(value), self._digest)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests all have one length, so the time to compare them doesn't tell the key's."""
+    return hashlib.sha256(key.strip()).digest()

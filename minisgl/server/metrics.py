@@ -1,0 +1,93 @@
+"""What Prometheus sees. Nothing here runs for each token."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Literal, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from minisgl.core import RequestError
+from minisgl.core.messages import Status
+from minisgl.server.generation import Generation
+
+Outcome = Literal["finished", "disconnected", "failed", "rejected", "queue_full"]
+
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_TOKEN_BUCKETS = (0.001, 0.002, 0.004, 0.006, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class Metrics:
+    def __init__(self, latest_status: Callable[[], Status | None]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_SchedulerCollector(latest_status))
+        self._requests = Counter(
+            "minisgl_requests", "Requests that have ended.", ["outcome"], registry=self.registry
+        )
+        for outcome in get_args(Outcome):
+            self._requests.labels(outcome)  # a rate misses the first event of a series that starts at 1
+        self._first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first token.", _WAIT_BUCKETS
+        )
+        self._per_token = self._histogram(
+            "time_per_output_token", "A finished request's mean time between tokens.", _TOKEN_BUCKETS
+        )
+        self._duration = self._histogram(
+            "request_duration", "From a finished request's arrival to its end.", _WAIT_BUCKETS
+        )
+
+    def count(self, outcome: Outcome) -> None:
+        self._requests.labels(outcome).inc()
+
+    def count_ended(self, generation: Generation) -> None:
+        self.count(_outcome(generation))
+        if generation.first_output_at is None:
+            return
+        self._first_token.observe(generation.first_output_at - generation.opened_at)
+        if generation.is_finished:
+            now = time.monotonic()
+            self._duration.observe(now - generation.opened_at)
+            gaps = max(len(choice.token_ids) for choice in generation.completions) - 1
+            if gaps > 0:
+                self._per_token.observe((now - generation.first_output_at) / gaps)
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"minisgl_{name}_seconds", meaning, buckets=buckets, registry=self.registry)
+
+
+def _outcome(generation: Generation) -> Outcome:
+    if generation.is_finished:
+        return "finished"
+    if generation.error is None:
+        return "disconnected"
+    return "rejected" if isinstance(generation.error, RequestError) else "failed"
+
+
+class _SchedulerCollector(Collector):
+    """The scheduler does the counting, and a scrape reads its latest report."""
+
+    def __init__(self, latest_status: Callable[[], Status | None]) -> None:
+        self.latest_status = latest_status
+
+    def collect(self) -> Iterator[Metric]:
+        if (status := self.latest_status()) is None:
+            return
+        for name, meaning, value in (
+            ("requests_running", "Sequences that are running.", status.num_running),
+            ("requests_waiting", "Sequences in the scheduler's queue.", status.num_waiting),
+            ("kv_tokens_in_use", "KV tokens held by requests, not merely cached.", status.kv_tokens_in_use),
+            ("kv_tokens", "The KV cache's capacity.", status.kv_tokens),
+            ("recovering", "1 while the workers are being replaced.", int(status.recovering)),
+        ):
+            yield GaugeMetricFamily(f"minisgl_{name}", meaning, value)
+        totals = status.totals
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens, cached ones included.", totals.prompt_tokens),
+            ("cached_tokens", "Prompt tokens found in the prefix cache.", totals.cached_tokens),
+            ("output_tokens", "Tokens generated.", totals.output_tokens),
+            ("steps", "Forward passes.", totals.steps),
+            ("preemptions", "Times that a sequence gave up its KV to others.", totals.preemptions),
+            ("worker_restarts", "Times that the workers were replaced.", status.worker_restarts),
+        ):
+            yield CounterMetricFamily(f"minisgl_{name}", meaning, value)
