@@ -57,7 +57,7 @@ class Generation:
     def tick(self) -> None:
         """Call this once a second. It wakes a silent reader, and gives up on one that is far behind."""
         self.silent_ticks += 1
-        if self.silent_ticks == _KEEP_ALIVE_SECONDS:
+        if self.silent_ticks % _KEEP_ALIVE_SECONDS == 0:
             self._changed.set()
         limit = _MAX_UNREAD + _MAX_UNREAD_PER_CHOICE * len(self.ids)
         if len(self._unread) > limit:

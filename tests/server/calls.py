@@ -46,6 +46,12 @@ def refusal(response, status=400):
     return error
 
 
+def metrics(server):
+    """Each sample's value, by its name and labels as they are written."""
+    lines = server.http.get("/metrics").text.splitlines()
+    return {name: float(value) for name, value in (line.split() for line in lines if line[0] != "#")}
+
+
 @contextmanager
 def open_request(url, body):
     """The socket of a completion that has been sent. Leaving the block disconnects."""

@@ -1,10 +1,12 @@
 """The server's processes start together and end together."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -54,14 +56,39 @@ def test_a_signal_stops_everything_while_loading(tiny_llama, number):
         assert_all_gone(server, children, 0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
-def test_a_signal_stops_everything_while_serving(tiny_llama, number):
-    with Server(tiny_llama, *FLAGS) as server:
+@pytest.mark.parametrize(
+    ("numbers", "drain_timeout"),
+    [([signal.SIGINT], 3600), ([signal.SIGTERM], 0.2), ([signal.SIGTERM] * 2, 3600)],
+    ids=["Ctrl-C", "SIGTERM and its time", "SIGTERM twice"],
+)
+def test_a_signal_stops_everything_while_serving(tiny_llama, numbers, drain_timeout):
+    def send_signals():
+        for number in numbers:
+            os.killpg(server.process.pid, number)
+            if number == signal.SIGTERM:
+                server.wait_for_log("Stopping")  # or two could count as one
+
+    with Server(tiny_llama, *FLAGS, "--drain-timeout", drain_timeout) as server:
         children, folder = server.children(), socket_folder(server)
-        for error in errors_of_open_requests(server, lambda: os.killpg(server.process.pid, number)):
+        for error in errors_of_open_requests(server, send_signals):
             assert "shutting down" in error
         assert_all_gone(server, children, 0)
         assert not os.path.exists(folder)
+
+
+def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(tiny_llama):
+    body = {"prompt": "Hi", "max_tokens": 20, "logit_bias": {ord("a"): 100}, "stream": True}
+    with Server(tiny_llama, *FLAGS, "--drain-timeout", 3600) as server, ExitStack() as open_stream:
+        children = server.children()
+        with frozen(server.children("worker")):
+            response = open_stream.enter_context(server.http.stream("POST", COMPLETIONS, json=body))
+            server.process.terminate()
+            server.wait_for_log("Stopping")
+            assert "stopping" in refusal(server.http.get("/health"), 503)["message"]
+            assert "shutting down" in refusal(server.http.post(COMPLETIONS, json=body), 503)["message"]
+        chunks = map(json.loads, data_of(response.read().decode()))
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "a" * 20
+        assert_all_gone(server, children, 0)
 
 
 @pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer", "tokenizer"])

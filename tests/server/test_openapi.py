@@ -1,0 +1,55 @@
+"""Whatever the description allows, and much that it doesn't, gets an answer that is no server error."""
+
+import hypothesis
+import pytest
+import schemathesis
+
+from minisgl.server.openai_api import ChatBody
+from tests.server.calls import CHAT, COMPLETIONS, HI
+from tests.servers import PATIENCE
+
+# Made-up prompts are nearly all refused, which would keep the other fields from reaching the engine.
+PROMPTS = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "Hi"}, "/generate": {"text": "Hi"}}
+
+
+def test_the_bodies_are_described_by_their_structs(server):
+    description = server.http.get("/openapi.json").json()
+    schemathesis.openapi.from_dict(description).validate()
+    body = description["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert body == {"$ref": "#/components/schemas/ChatBody"}
+    chat = description["components"]["schemas"]["ChatBody"]
+    assert (chat["required"], set(chat["properties"])) == (["messages"], set(ChatBody.__struct_fields__))
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
+def test_generated_requests_cause_no_server_error(server, mode):
+    schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+    operations = [result.ok() for result in schema.get_all_operations()]
+    if mode is schemathesis.GenerationMode.NEGATIVE:
+        operations = [operation for operation in operations if operation.path in PROMPTS]
+    assert {operation.path for operation in operations} >= PROMPTS.keys()
+
+    for operation in operations:
+
+        @hypothesis.seed(1)
+        @hypothesis.settings(
+            max_examples=20,
+            deadline=None,
+            database=None,
+            phases=[hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(operation.as_strategy(generation_mode=mode))
+        def check(case):
+            assert_answered(case)
+            if isinstance(case.body, dict):
+                # One short choice: 128 that each fill the context would take minutes.
+                case.body |= PROMPTS[case.path] | {"n": 1}
+                assert_answered(case)
+
+        def assert_answered(case):
+            response = case.call(base_url=server.url, timeout=PATIENCE, proxies={"http": ""})
+            assert response.status_code < 500, response.text
+            assert '"server_error"' not in response.text
+
+        check()
