@@ -54,7 +54,6 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         loop.add_signal_handler(signal.SIGINT, client.stop, SHUTTING_DOWN)
         loop.add_signal_handler(signal.SIGTERM, terminate)
         for role, module, count in (
-            ("worker", "minisgl.worker.process", config.tensor_parallel_size),
             ("detokenizer", "minisgl.text.process", 1),
             ("tokenizer", "minisgl.text.process", config.num_tokenizer),
             ("scheduler", "minisgl.engine.process", 1),
