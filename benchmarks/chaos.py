@@ -4,13 +4,14 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import random
 import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from benchmarks.shapes import Shape, write_model
 
 TINY = Shape(hidden_size=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_size=32, vocab_size=300)
 _FLAGS = "--dummy-weight --device cpu --dtype float32 --num-pages 1024 --step-timeout 3 --port 0"
-_CLIENTS = 24
+CLIENTS = 24
 _LONGEST_WAIT = aiohttp.ClientTimeout(total=240)  # a request that takes longer counts as lost
 
 
@@ -33,16 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as sink:
-        write_model(TINY, Path(folder))
-        command = [sys.executable, "-P", "-m", "minisgl", folder, *_FLAGS.split(), "--tp", str(arguments.tp)]
-        with subprocess.Popen(command, stderr=sink) as server:
-            try:
-                url = wait_for_line(r"Ready at (\S+)\n", server, log)[1]
-                report, workers = asyncio.run(_run(url, arguments))
-                processes = [*workers, *psutil.Process(server.pid).children(recursive=True)]
-            finally:
-                server.terminate()
+    with tiny_server(arguments.tp) as (url, server):
+        report, workers = asyncio.run(_run(url, arguments))
+        processes = [*workers, *server.children(recursive=True)]
     _, alive = psutil.wait_procs(processes, timeout=5)
     report["processes_left"] = sum(process.status() != psutil.STATUS_ZOMBIE for process in alive)
     print(json.dumps(report))
@@ -50,22 +44,35 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
+@contextlib.contextmanager
+def tiny_server(ranks: int) -> Iterator[tuple[str, psutil.Process]]:
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as sink:
+        write_model(TINY, Path(folder))
+        command = [sys.executable, "-P", "-m", "minisgl", folder, *_FLAGS.split(), "--tp", str(ranks)]
+        # A tiny model gains nothing from more threads, and on a busy machine they wait for each other.
+        with subprocess.Popen(command, stderr=sink, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
+            try:
+                yield wait_for_line(r"Ready at (\S+)\n", server, log)[1], psutil.Process(server.pid)
+            finally:
+                server.terminate()
+
+
 async def _run(url: str, arguments: argparse.Namespace) -> tuple[dict[str, int], list[psutil.Process]]:
     rng = random.Random(arguments.seed)
-    bodies = [_body(rng) for _ in range(arguments.requests)]
+    bodies = [random_body(rng) for _ in range(arguments.requests)]
     outcomes = Counter(equal=0, changed=0, failed=0, disconnected=0)
-    turns, seen = asyncio.Semaphore(_CLIENTS), []
+    turns, seen = asyncio.Semaphore(CLIENTS), []
 
     async with aiohttp.ClientSession(url, timeout=_LONGEST_WAIT) as session:
 
         async def calmly(body: dict[str, Any]) -> str | None:
             async with turns:
-                return await _complete(session, body)
+                return await complete(session, body)
 
         async def amid_faults(body: dict[str, Any], expected: str | None, patience: float | None) -> None:
             async with turns:
                 try:
-                    text = await asyncio.wait_for(_complete(session, body), patience)
+                    text = await asyncio.wait_for(complete(session, body), patience)
                     outcomes["failed" if text is None else "equal" if text == expected else "changed"] += 1
                 except TimeoutError:
                     outcomes["disconnected" if patience else "failed"] += 1
@@ -97,7 +104,7 @@ async def _run(url: str, arguments: argparse.Namespace) -> tuple[dict[str, int],
     return {**outcomes, "restarts": restarts, "kv_tokens_held": held}, seen
 
 
-def _body(rng: random.Random) -> dict[str, Any]:
+def random_body(rng: random.Random) -> dict[str, Any]:
     shared = [rng.randrange(1, 4)] * rng.choice([0, 40])
     return {
         "prompt": shared + [rng.randrange(1, TINY.vocab_size) for _ in range(rng.randint(1, 80))],
@@ -111,7 +118,7 @@ def _body(rng: random.Random) -> dict[str, Any]:
     }
 
 
-async def _complete(session: aiohttp.ClientSession, body: dict[str, Any]) -> str | None:
+async def complete(session: aiohttp.ClientSession, body: dict[str, Any]) -> str | None:
     """The text, or None unless the request ended well, and exactly once."""
     async with session.post("/v1/completions", json=body) as response:
         reply = await response.text()

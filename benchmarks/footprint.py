@@ -48,7 +48,7 @@ def _measure(server: subprocess.Popen[bytes], log: Path, launched: float) -> dic
     figures = {"ready_s": round(time.perf_counter() - launched, 1)}
     _complete(port, [[1]], max_tokens=1)
     figures["first_token_s"] = round(time.perf_counter() - launched, 1)
-    figures["idle_gb"] = _resident_gb(server.pid)
+    figures["idle_gb"] = resident_gb(server.pid)
 
     pool, context = map(int, wait_for_line(r"KV .* for (\d+) tokens .* context (\d+)", server, log).groups())
     rng, room = random.Random(0), context - _OUTPUT_TOKENS
@@ -62,7 +62,7 @@ def _measure(server: subprocess.Popen[bytes], log: Path, launched: float) -> dic
 
     with ThreadPoolExecutor(1) as thread:
         figures["peak_gb"] = _peak_gb(server.pid, thread.submit(load))
-    return figures | {"after_gb": _resident_gb(server.pid), "kv_tokens": pool}
+    return figures | {"after_gb": resident_gb(server.pid), "kv_tokens": pool}
 
 
 def wait_for_line(pattern: str, server: subprocess.Popen[bytes], log: Path) -> re.Match[str]:
@@ -83,18 +83,18 @@ def _complete(port: int, prompts: list[list[int]], max_tokens: int) -> None:
 
 
 def _peak_gb(pid: int, work: Future[Any]) -> float:
-    peak = _resident_gb(pid)
+    peak = resident_gb(pid)
     while wait([work], _POLL_SECONDS).not_done:
-        peak = max(peak, _resident_gb(pid))
+        peak = max(peak, resident_gb(pid))
     work.result()
     return peak
 
 
-def _resident_gb(pid: int) -> float:
+def resident_gb(pid: int) -> float:
     """Of a process and its children. A library that several have loaded counts in each."""
     server = psutil.Process(pid)
     return round(
-        sum(process.memory_info().rss for process in (server, *server.children(recursive=True))) / 1e9, 2
+        sum(process.memory_info().rss for process in (server, *server.children(recursive=True))) / 1e9, 3
     )
 
 

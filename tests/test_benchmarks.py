@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import footprint, offline, online, scaling
+from benchmarks import chaos, footprint, offline, online, scaling, soak
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths
@@ -47,6 +47,18 @@ def test_offline_skips_what_a_real_model_has_no_room_for(tiny_llama, capsys):
     _, too_long, short = printed_rows(capsys)
     assert "context" in too_long["skipped"]
     assert "tok/s" in short
+
+
+def test_a_short_chaos_run_loses_nothing(capsys):
+    chaos.main(["--requests", "150", "--faults", "2"])
+    [row] = printed_rows(capsys)
+    assert row["equal"] + row["disconnected"] == 150
+    assert row["equal"] > 120 and row["restarts"] == 2
+
+
+def test_soak(capsys):
+    soak.main(["--requests", "50"])
+    assert len(printed_rows(capsys)[0]["resident_gb"]) == 10
 
 
 def test_scaling(monkeypatch, capsys):

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.faults import faulty_server
 from tests.servers import PATIENCE, Server, is_running, wait_until
@@ -76,3 +77,15 @@ def test_an_idle_worker_is_replaced_and_a_frozen_one_does_not_outlive_a_killed_s
         server.children("worker")[0].suspend()
         server.process.kill()
         wait_until(lambda: not any(map(is_running, children)), "the children to end")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_stream_outlives_a_device_side_assert(tiny_llama, tmp_path):
+    fault = """
+        if 30 in plan.lengths and once("assert"):
+            torch.zeros(1, device="cuda")[torch.full((1,), 5, device="cuda")]
+    """
+    with faulty_server(tiny_llama, tmp_path, fault, *FLAGS[2:], "--graph", 1) as server:
+        text, last = stream(server)
+        assert (text, last["usage"]["completion_tokens"]) == (stream(server)[0], 60)
+        assert "device-side assert" in server.log and server.log.count("The workers are back") == 1

@@ -1,0 +1,54 @@
+"""Compare a GPU's peak memory with the plan, through the largest steps and a full KV cache."""
+
+import argparse
+import json
+import random
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import torch
+
+from benchmarks.shapes import SHAPES, write_model
+from minisgl import LLM, SamplingParams
+from minisgl.worker.memory import GIB, MemoryPlan
+from minisgl.worker.worker import Worker
+
+_POLL_SECONDS = 0.005
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_memory", description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--kwargs", type=json.loads, default={}, help="keywords for LLM, as a JSON object")
+    arguments = parser.parse_args(argv)
+    least_free = torch.cuda.mem_get_info()[0]  # the driver's count, which misses nothing
+    with ThreadPoolExecutor(1) as thread:
+        work = thread.submit(_strain, arguments.shape, arguments.kwargs)
+        while wait([work], _POLL_SECONDS).not_done:
+            least_free = min(least_free, torch.cuda.mem_get_info()[0])
+    plan, preemptions = work.result()
+    planned, peak = sum(plan.parts.values()), plan.budget.free_bytes - least_free
+    stored = plan.parts["weights"] + plan.parts["KV"]
+    sizes = {"planned": planned, "peak": peak, "other_planned": planned - stored, "other_peak": peak - stored}
+    figures = {f"{name}_gib": round(size / GIB, 2) for name, size in sizes.items()}
+    print(json.dumps(figures | {"context": plan.capacity.max_seq_len, "preemptions": preemptions}))
+
+
+def _strain(shape: str, keywords: dict[str, object]) -> tuple[MemoryPlan, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(SHAPES[shape], Path(folder))
+        llm = LLM(folder, dummy_weight=True, **keywords)
+    assert llm._engine and isinstance(worker := llm._engine.executor, Worker)
+    capacity, rng = worker.capacity, random.Random(0)
+    share = capacity.num_pages * capacity.page_size // capacity.num_slots
+    params = SamplingParams(1.0, top_p=0.9, repetition_penalty=1.1, max_tokens=64, ignore_eos=True)
+    # The outputs overflow the pool that these prompts nearly fill.
+    llm.generate([rng.choices(range(1, 10_000), k=share - 48) for _ in range(capacity.num_slots)], params)
+    llm.generate(rng.choices(range(1, 10_000), k=2 * capacity.max_prefill_tokens), params)
+    return worker.memory, llm._engine.scheduler.totals.preemptions
+
+
+if __name__ == "__main__":
+    main()
