@@ -40,7 +40,8 @@ def _strain(shape: str, keywords: dict[str, object]) -> tuple[MemoryPlan, int]:
     with tempfile.TemporaryDirectory() as folder:
         write_model(SHAPES[shape], Path(folder))
         llm = LLM(folder, dummy_weight=True, **keywords)
-    assert llm._engine and isinstance(worker := llm._engine.executor, Worker)
+    assert llm._engine and isinstance(llm._engine.executor, Worker)
+    worker = llm._engine.executor
     capacity, rng = worker.capacity, random.Random(0)
     share = capacity.num_pages * capacity.page_size // capacity.num_slots
     params = SamplingParams(1.0, top_p=0.9, repetition_penalty=1.1, max_tokens=64, ignore_eos=True)
