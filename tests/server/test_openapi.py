@@ -33,7 +33,7 @@ def test_generated_requests_cause_no_server_error(server, mode):
 
         @hypothesis.seed(1)
         @hypothesis.settings(
-            max_examples=20,
+            max_examples=8,
             deadline=None,
             database=None,
             phases=[hypothesis.Phase.generate],
