@@ -45,7 +45,7 @@ def _strain(shape: str, keywords: dict[str, object]) -> tuple[MemoryPlan, int]:
     capacity, rng = worker.capacity, random.Random(0)
     share = capacity.num_pages * capacity.page_size // capacity.num_slots
     params = SamplingParams(1.0, top_p=0.9, repetition_penalty=1.1, max_tokens=64, ignore_eos=True)
-    # The outputs overflow the pool that these prompts nearly fill.
+    # Prompts and outputs together are more than the pool holds, so every page is used.
     llm.generate([rng.choices(range(1, 10_000), k=share - 48) for _ in range(capacity.num_slots)], params)
     llm.generate(rng.choices(range(1, 10_000), k=2 * capacity.max_prefill_tokens), params)
     return worker.memory, llm._engine.scheduler.totals.preemptions
