@@ -4,7 +4,7 @@ Parent and child share a socket, the lifeline. The child reads its orders from i
 words to it. Each sees it close the moment that the other is gone, however that came about.
 """
 
-import ctypes
+import contextlib
 import os
 import shutil
 import signal
@@ -25,7 +25,6 @@ from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
 
 _REFUSED_TO_START, _GAVE_UP = 2, 3
-_PR_SET_PDEATHSIG = 1
 
 
 class Orders(msgspec.Struct):
@@ -34,7 +33,7 @@ class Orders(msgspec.Struct):
     config: Config
     checkpoint: Checkpoint
     socket_folder: str
-    killed_with_parent: bool = False  # by the kernel, which also reaches a child that is stuck
+    leads_group: bool = True  # else it is in its parent's process group, and is killed with it
 
     @property
     def is_one_of_ranks(self) -> bool:
@@ -44,6 +43,7 @@ class Orders(msgspec.Struct):
 class Child:
     def __init__(self, module: str, orders: Orders) -> None:
         self.name = f"{orders.role} process" + (f" of rank {orders.index}" if orders.is_one_of_ranks else "")
+        self.leads_group = orders.leads_group
         self.lifeline, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -51,7 +51,8 @@ class Child:
                 stdin=theirs.fileno(),
                 stdout=2,  # standard output belongs to the parent's user
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # Ctrl-C goes to the parent alone, which decides what it means
+                # Ctrl-C goes to the parent alone, which decides what it means.
+                start_new_session=orders.leads_group,
             )
         self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
 
@@ -74,6 +75,9 @@ def stop_children(children: list[Child]) -> None:
     """They hold nothing worth saving, and a kill also ends one that is stuck."""
     for child in children:
         child.process.kill()
+        if child.leads_group:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # none of the group is left
+                os.killpg(child.process.pid, signal.SIGKILL)
     for child in children:
         child.process.wait()
         child.lifeline.close()
@@ -83,8 +87,6 @@ def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
     lifeline = socket.socket(fileno=os.dup(0))
     orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Orders)
     start_logging()
-    if orders.killed_with_parent and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def die(error: BaseException | None) -> NoReturn:
         try:
@@ -102,6 +104,8 @@ def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
             lifeline.recv(1)
         finally:
             shutil.rmtree(orders.socket_folder, ignore_errors=True)
+            if orders.leads_group:
+                os.killpg(0, signal.SIGKILL)  # our own children may be stuck
             die(None)
 
     threading.excepthook = lambda failure: die(failure.exc_value)

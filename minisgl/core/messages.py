@@ -125,6 +125,7 @@ class Status(Struct, tag=True):
     recovering: bool  # the workers are being replaced; requests wait
     worker_pids: list[int]
     memory_plan: dict[str, int]  # bytes for each part, on one rank
+    chosen_flags: dict[str, str | int] = {}
 
 
 SchedulerCommand = Request | Abort | FlushCache

@@ -21,6 +21,7 @@ class Capacity(Struct, frozen=True):
 class WorkersReady(Struct, tag=True):
     capacity: Capacity
     memory_plan: dict[str, int]
+    chosen_flags: dict[str, str | int]  # what became of the flags that depend on the device
 
 
 class Join(Struct):

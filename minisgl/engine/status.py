@@ -25,7 +25,8 @@ class StatusReport:
         self.was_idle = True
 
     def serving(self, workers: WorkerGroup) -> None:
-        self.status.recovering, self.status.memory_plan = False, workers.memory_plan
+        self.status.recovering, self.status.memory_plan = False, workers.ready.memory_plan
+        self.status.chosen_flags = workers.ready.chosen_flags
         self.status.worker_pids = [child.process.pid for child in workers.children]
         self._send()
 

@@ -16,7 +16,7 @@ class WorkerGroup:
     """Starts the ranks, and ends them together. Any wait ends with an error once one of them has died."""
 
     capacity: Capacity
-    memory_plan: dict[str, int]
+    ready: WorkersReady
 
     def __init__(
         self,
@@ -33,9 +33,7 @@ class WorkerGroup:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             cleanup.callback(stop_children, self.children)
             for rank in range(config.tensor_parallel_size):
-                orders = Orders(
-                    "worker", rank, config, checkpoint, folder, killed_with_parent=bool(server_folder)
-                )
+                orders = Orders("worker", rank, config, checkpoint, folder, leads_group=not server_folder)
                 self.children.append(Child("minisgl.worker.process", orders))
             self._plans = cleanup.enter_context(closing(Outbox(folder, "worker-0")))
             self._results = cleanup.enter_context(
@@ -55,8 +53,8 @@ class WorkerGroup:
         return self._results in readable
 
     def wait_until_ready(self) -> None:
-        ready: WorkersReady = self._receive()
-        self.capacity, self.memory_plan = ready.capacity, ready.memory_plan
+        self.ready = self._receive()
+        self.capacity = self.ready.capacity
 
     def submit(self, plan: StepPlan) -> None:
         self._plans.send(plan)

@@ -30,7 +30,7 @@ def routes(client: EngineClient) -> APIRouter:
         await client.ready()
         status = client.status
         assert status, "the scheduler reports before it is ready"
-        flags = dataclasses.asdict(client.config)
+        flags = dataclasses.asdict(client.config) | status.chosen_flags
         processes = client.children + [("worker", pid) for pid in status.worker_pids]
         return {
             "config": {name: value for name, value in flags.items() if name not in _SECRET_FLAGS},

@@ -42,7 +42,7 @@ def _serve(worker: Worker, orders: Orders) -> None:
     ]
     report = Outbox(folder, "results").send if leads else lambda _: None
     gc.freeze()  # a collection that walked all of torch would stall a step
-    report(WorkersReady(worker.capacity, worker.memory.parts))
+    report(WorkersReady(worker.capacity, worker.memory.parts, worker.chosen_flags))
     while True:
         # While the device is busy this spins, because either a plan or a result may come first.
         if worker.has_result():

@@ -58,6 +58,15 @@ class Worker:
             config, spec, weightless, placement, backends, measure_budget(config, placement)
         )
         self.capacity = capacity = self.memory.capacity
+        self.chosen_flags: dict[str, str | int] = {
+            "device": self.device.type,
+            "dtype": str(placement.dtype).removeprefix("torch."),
+            "attention_backend": f"{prefill.name},{decode.name}",
+            "moe_backend": "fused" if placement.fused_moe else "torch",
+            "cuda_graph_max_bs": self.memory.max_graph_rows,
+            "num_pages": capacity.num_pages,
+            "page_size": capacity.page_size,
+        }
         logger.info("%s on %s, attention %s,%s", placement.dtype, self.device, prefill.name, decode.name)
         logger.info("Memory:\n%s", self.memory)
 

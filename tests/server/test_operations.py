@@ -64,6 +64,8 @@ def test_server_info_has_the_flags_the_plan_and_the_processes(custom_server):
     assert (info["config"]["served_model_name"], info["config"]["port"]) == ("acme/tiny", 0)
     assert (info["max_model_len"], info["kv_tokens"]) == (512, 512)
     assert sum(info["memory_plan"].values()) > 0
+    assert info["config"]["dtype"] != "auto"
+    assert info["config"]["num_pages"] * info["config"]["page_size"] == info["kv_tokens"]
     assert sorted((process["role"], process["pid"]) for process in info["processes"]) == sorted(
         (role, child.pid)
         for role in ("tokenizer", "detokenizer", "scheduler", "worker")
