@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+# Tiny models gain nothing from more threads, and on a busy machine they wait for each other.
+torch.set_num_threads(1)
+
 # Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
