@@ -1,6 +1,8 @@
 from dataclasses import dataclass, field
 
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import FinishReason, TextOutput
+from minisgl.core.tools import ToolCall
 
 
 @dataclass
@@ -13,10 +15,18 @@ class Completion:
     pieces: list[str] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None
+    reasoning_pieces: list[str] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self.reasoning_pieces)
 
     def add(self, output: TextOutput) -> None:
         self.num_cached_tokens = output.num_cached_tokens
@@ -24,3 +34,11 @@ class Completion:
         self.pieces.append(output.text)
         self.finish_reason = output.finish_reason
         self.matched_stop = output.matched_stop
+        if output.reasoning:
+            self.reasoning_pieces.append(output.reasoning)
+        self.logprobs += output.logprobs or ()
+        self.prompt_logprobs += output.prompt_logprobs or ()
+        for piece in output.tool_calls or ():
+            if piece.index == len(self.tool_calls):
+                self.tool_calls.append(ToolCall(piece.index, piece.id, piece.name))
+            self.tool_calls[piece.index].arguments += piece.arguments

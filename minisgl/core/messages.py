@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from minisgl.core.logprob import Logprob
+from minisgl.core.reading import Reading
 from minisgl.core.sampling_params import SamplingParams
+from minisgl.core.tools import ToolCall, ToolOffer
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -18,6 +21,7 @@ class Chat(Struct):
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: ToolOffer | None = None
 
 
 Prompt = str | list[int] | Chat
@@ -32,6 +36,12 @@ class Submission(Struct, tag=True):
     cache_salt: str = ""
     add_special_tokens: bool | None = None  # by default for plain text; a chat template adds its own
     ids: list[int] = []  # filled in when it is sent
+    grammar_field: str = ""  # what the client called the schema, regex or choice of `params`, for errors
+
+
+class Grammar(Struct, frozen=True):
+    source: str  # as llguidance reads it
+    field: str  # the request's field that it was made from, for errors
 
 
 class Request(Struct, tag=True):
@@ -44,6 +54,8 @@ class Request(Struct, tag=True):
     stop_ids: frozenset[int]  # with the EOS ids, unless they are ignored
     prompt_field: str = "prompt"
     cache_salt: str = ""
+    grammar: Grammar | None = None
+    reading: Reading = Reading()
 
 
 class Abort(Struct, tag=True):
@@ -62,6 +74,7 @@ class Admitted(Struct, tag=True):
     id: int
     num_prompt_tokens: int
     params: SamplingParams
+    reading: Reading = Reading()
 
 
 class Rejected(Struct, tag=True):
@@ -75,19 +88,22 @@ class Failed(Struct, tag=True):
 
     id: int
     message: str
+    param: str | None = None  # the field at fault, if one is
 
 
-class TokenOutput(Struct, tag=True, gc=False):
+class TokenOutput(Struct, tag=True, gc=False, omit_defaults=True):
     """Scheduler to detokenizer. With the reason "stop", the last token is the one that stopped it."""
 
     id: int
     token_ids: list[int]
     finish_reason: FinishReason | None
     num_cached_tokens: int
+    logprobs: list[Logprob] | None = None  # one for each of `token_ids`
+    prompt_logprobs: list[Logprob] | None = None  # all of them, with the first output
 
 
-class TextOutput(Struct, tag=True, gc=False):
-    """Detokenizer to frontend."""
+class TextOutput(Struct, tag=True, gc=False, omit_defaults=True):
+    """Detokenizer to frontend. The model said `reasoning` first, then `text`, then `tool_calls`."""
 
     id: int
     text: str
@@ -95,6 +111,10 @@ class TextOutput(Struct, tag=True, gc=False):
     finish_reason: FinishReason | None
     num_cached_tokens: int
     matched_stop: str | int | None = None
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] | None = None
 
 
 class Ready(Struct, tag=True):

@@ -9,6 +9,7 @@ from typing import Any
 from minisgl.core.errors import RequestError
 
 MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 _LARGEST_INT = 2**63 - 1
@@ -33,6 +34,13 @@ class SamplingParams:
     stop_token_ids: list[int] = field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
+    prompt_logprobs: int | None = None
+    echo: bool = False  # the text starts with the prompt
+    # At most one of these three. The output then ends where it must, whatever `ignore_eos` and `min_tokens`.
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.temperature = _number("temperature", self.temperature, 0, sys.float_info.max)
@@ -43,9 +51,14 @@ class SamplingParams:
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, _integer(name, count, 0, MAX_TOP_LOGPROBS))
+        most = _LARGEST_INT
         if self.max_tokens is not None:
-            self.max_tokens = _integer("max_tokens", self.max_tokens, 1)
-        self.min_tokens = _integer("min_tokens", self.min_tokens, 0, self.max_tokens or _LARGEST_INT)
+            reads_prompt = self.echo or self.prompt_logprobs is not None
+            self.max_tokens = most = _integer("max_tokens", self.max_tokens, 0 if reads_prompt else 1)
+        self.min_tokens = _integer("min_tokens", self.min_tokens, 0, most)
         if self.seed is not None:
             self.seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)
         self.logit_bias = _logit_bias(self.logit_bias)

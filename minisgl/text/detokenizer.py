@@ -4,7 +4,7 @@ import codecs
 
 from transformers import PreTrainedTokenizerBase
 
-from minisgl.core import SamplingParams
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Abort, Admitted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
 from minisgl.text.stop_strings import StopStrings
 from minisgl.text.token_bytes import TokenBytes
@@ -22,7 +22,7 @@ class Detokenizer:
         for event in events:
             if not isinstance(event, TokenOutput):
                 if isinstance(event, Admitted):
-                    self.streams[event.id] = _TextStream(event.params, self.token_bytes)
+                    self.streams[event.id] = _TextStream(event, self.token_bytes)
                 elif isinstance(event, Failed) and not self.streams.pop(event.id, None):
                     continue  # a stop string had already ended it
                 converted.append(event)
@@ -36,8 +36,9 @@ class Detokenizer:
 
 
 class _TextStream:
-    def __init__(self, params: SamplingParams, token_bytes: TokenBytes) -> None:
-        self.params = params
+    def __init__(self, admitted: Admitted, token_bytes: TokenBytes) -> None:
+        self.params = params = admitted.params
+        self.echo = admitted.reading.echo
         self.token_bytes = token_bytes
         self.hidden_ids = token_bytes.special_ids if params.skip_special_tokens else set()
         # It holds back an incomplete character and nothing else.
@@ -46,6 +47,22 @@ class _TextStream:
         self.num_tokens = 0
 
     def convert(self, event: TokenOutput) -> TextOutput:
+        output = self._spoken(event)
+        if self.echo:
+            output.text, self.echo = self.echo + output.text, ""
+        if event.logprobs:
+            output.logprobs = self._spelled(event.logprobs[: len(output.token_ids)])
+        if event.prompt_logprobs:
+            output.prompt_logprobs = self._spelled(event.prompt_logprobs)
+        return output
+
+    def _spelled(self, logprobs: list[Logprob]) -> list[Logprob]:
+        for entry in logprobs:
+            entry.spelling = self.token_bytes[entry.token_id]
+            entry.top_spellings = [self.token_bytes[token] for token in entry.top_ids]
+        return logprobs
+
+    def _spoken(self, event: TokenOutput) -> TextOutput:
         output = TextOutput(event.id, "", event.token_ids, event.finish_reason, event.num_cached_tokens)
         spoken = event.token_ids
         if event.finish_reason == "stop":
