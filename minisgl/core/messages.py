@@ -44,6 +44,14 @@ class Grammar(Struct, frozen=True):
     field: str  # the request's field that it was made from, for errors
 
 
+class Vocabulary(Struct):
+    """Detokenizer to scheduler, once: what grammars are compiled against."""
+
+    tokenizer_json: str | None  # in the format of the tokenizers library, if the tokenizer has one
+    size: int
+    eos_ids: list[int]
+
+
 class Request(Struct, tag=True):
     """Tokenizer to scheduler: one sequence to generate."""
 

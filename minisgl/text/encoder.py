@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from minisgl.config import Config
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
-from minisgl.core.messages import Chat, Request, Submission
+from minisgl.core.messages import Chat, Request, Submission, Vocabulary
 from minisgl.core.model_spec import Checkpoint
 from minisgl.text.chat_template import ChatTemplate
 
@@ -48,6 +48,10 @@ class Encoder:
             )
             for choice, request_id in enumerate(submission.ids)
         ]
+
+    def vocabulary(self) -> Vocabulary:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return Vocabulary(backend and backend.to_str(), self.vocab_size, sorted(self.eos_ids))
 
     def _token_ids(self, submission: Submission) -> list[int]:
         prompt, field = submission.prompt, submission.prompt_field

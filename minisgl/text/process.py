@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from contextlib import closing
 
 from minisgl.child import Orders, run_as_child
 from minisgl.core import RequestError
@@ -18,10 +19,12 @@ def main(orders: Orders) -> None:
     gc.freeze()  # a collection that walked all of transformers would stall every stream
     if orders.role == "tokenizer":
         _encode_forever(encoder, orders)
+    (to_scheduler := Outbox(orders.socket_folder, "vocabulary")).send(encoder.vocabulary())
     if not orders.config.num_tokenizer:
         # On a thread of its own, so that a long prompt doesn't hold up the streams.
         threading.Thread(target=_encode_forever, args=(encoder, orders), daemon=True).start()
-    _detokenize_forever(detokenizer, orders.socket_folder)
+    with closing(to_scheduler):  # closed any sooner, it would drop its message
+        _detokenize_forever(detokenizer, orders.socket_folder)
 
 
 def _encode_forever(encoder: Encoder, orders: Orders) -> None:
