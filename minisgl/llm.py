@@ -9,10 +9,10 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import msgspec
 import torch
@@ -21,20 +21,21 @@ from tqdm import tqdm
 from minisgl.config import Config
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.completion import Completion
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import (
     Abort,
     Admitted,
     Chat,
+    Failed,
     FinishReason,
     Prompt,
     Rejected,
     Request,
     Submission,
-    TextOutput,
 )
-from minisgl.core.model_spec import Checkpoint
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
+from minisgl.engine.grammars import Grammars
 from minisgl.engine.worker_group import WorkerGroup
 from minisgl.models.checkpoint import open_checkpoint
 from minisgl.text.detokenizer import Detokenizer
@@ -55,12 +56,23 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[dict[str, Any]]
 
 
+class TokenLogprob(TypedDict):
+    token_id: int
+    logprob: float | None  # None for a prompt's first token
+    top_logprobs: dict[int, float]  # the likeliest tokens in its place, best first
+
+
 class Output(TypedDict):
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None
     prompt_tokens: int
     cached_tokens: int
+    logprobs: NotRequired[list[TokenLogprob]]
+    prompt_logprobs: NotRequired[list[TokenLogprob]]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]  # as OpenAI spells them, fit to go back into a chat
+    error: NotRequired[str]  # why it ended with "abort"
 
 
 class LLM:
@@ -76,14 +88,14 @@ class LLM:
         self.tokenizer = load_tokenizer(checkpoint.folder)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
         self._detokenizer = Detokenizer(self.tokenizer)
-        ranks = ExitStack()
-        self._stop_ranks = weakref.finalize(self, ranks.close)
-        executor: Executor = (
-            _start_ranks(self.config, checkpoint, ranks)
-            if self.config.tensor_parallel_size > 1
-            else Worker(self.config, checkpoint, Group())
-        )
-        self._engine: Engine | None = Engine(self.config, executor, streams=False)
+        self._stop_ranks: Callable[[], object] = lambda: None
+        if self.config.tensor_parallel_size == 1:
+            executor: Executor = Worker(self.config, checkpoint, Group())
+        else:
+            executor = ranks = WorkerGroup(self.config, checkpoint)
+            self._stop_ranks = weakref.finalize(self, ranks.close)
+            ranks.wait_until_ready()
+        self._engine: Engine | None = self._new_engine(executor)
         self._ids = itertools.count()
         self._turn = threading.Lock()
 
@@ -123,6 +135,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _new_engine(self, executor: Executor) -> Engine:
+        return Engine(self.config, executor, Grammars(self._encoder.vocabulary), streams=False)
+
     def _run(self, prompts: list[Prompt], params: Params, field: str) -> list[Output]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
@@ -146,28 +161,19 @@ class LLM:
                 raise
             except BaseException:
                 # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
-                self._engine = Engine(self.config, self._engine.executor, streams=False)
+                self._engine = self._new_engine(self._engine.executor)
                 self._engine.executor.drain()
                 self._detokenizer.streams.clear()
                 raise
             finally:
                 gc.unfreeze()
-        return [
-            Output(
-                text=completion.text,
-                token_ids=completion.token_ids,
-                finish_reason=completion.finish_reason,
-                prompt_tokens=completion.num_prompt_tokens,
-                cached_tokens=completion.num_cached_tokens,
-            )
-            for completion in completions
-        ]
+        return [_output(*pair) for pair in zip(completions, requests, strict=True)]
 
     def _complete(self, engine: Engine, requests: list[Request]) -> list[Completion]:
         completions = {request.id: Completion() for request in requests}
         inbox: list[Request | Abort] = [*requests]
         with tqdm(total=len(requests), desc="Generating", unit="request", delay=2, disable=None) as bar:
-            while inbox or not engine.scheduler.is_idle:
+            while inbox or not engine.is_idle:
                 events, aborts = self._detokenizer.convert(engine.accept(inbox) if inbox else engine.step())
                 inbox = [*aborts]
                 for event in events:
@@ -175,22 +181,46 @@ class LLM:
                         raise RequestError(event.message, event.param)
                     if isinstance(event, Admitted):
                         completions[event.id].num_prompt_tokens = event.num_prompt_tokens
-                    elif isinstance(event, TextOutput):
+                    elif isinstance(event, Failed):
+                        completions[event.id].finish_reason, completions[event.id].error = (
+                            "abort",
+                            event.message,
+                        )
+                        bar.update()
+                    else:
                         completions[event.id].add(event)
                         if event.finish_reason:
                             bar.update()
         return list(completions.values())
 
 
-def _start_ranks(config: Config, checkpoint: Checkpoint, cleanup: ExitStack) -> WorkerGroup:
-    workers = WorkerGroup(config, checkpoint)
-    cleanup.callback(workers.close)
-    try:
-        workers.wait_until_ready()
-    except BaseException:
-        cleanup.close()
-        raise
-    return workers
+def _output(completion: Completion, request: Request) -> Output:
+    output = Output(
+        text=completion.text,
+        token_ids=completion.token_ids,
+        finish_reason=completion.finish_reason,
+        prompt_tokens=completion.num_prompt_tokens,
+        cached_tokens=completion.num_cached_tokens,
+    )
+    if request.params.logprobs is not None:
+        output["logprobs"] = list(map(_token_logprob, completion.logprobs))
+    if request.params.prompt_logprobs is not None:
+        output["prompt_logprobs"] = list(map(_token_logprob, completion.prompt_logprobs))
+    if completion.reasoning:
+        output["reasoning"] = completion.reasoning
+    if completion.tool_calls:
+        output["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in completion.tool_calls
+        ]
+    if completion.error:
+        output["error"] = completion.error
+    return output
+
+
+def _token_logprob(entry: Logprob) -> TokenLogprob:
+    top = dict(zip(entry.top_ids, entry.top_logprobs, strict=True))
+    return TokenLogprob(token_id=entry.token_id, logprob=entry.logprob, top_logprobs=top)
 
 
 def _config(keywords: dict[str, Any]) -> Config:

@@ -15,6 +15,7 @@ class Completion:
     pieces: list[str] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None
+    error: str | None = None
     reasoning_pieces: list[str] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from minisgl.core.logprob import Logprob
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
@@ -50,6 +51,14 @@ class SharedPrefix(Struct):
     rows: list[int]
 
 
+class ScoredChunk(Struct):
+    """A part of a prompt whose logprobs are wanted."""
+
+    row: int
+    next_tokens: list[int]  # what follows each of the row's tokens, as far as the prompt goes
+    top: int
+
+
 class StepPlan(Struct, tag=True):
     """One forward pass, as columns with an entry for each row.
 
@@ -66,10 +75,21 @@ class StepPlan(Struct, tag=True):
     joins: list[Join] = []
     page_writes: list[PageWrite] = []
     shared_prefixes: list[SharedPrefix] = []
+    scored: list[ScoredChunk] = []
+    awaits_masks: bool = False  # it samples only once its `Masks` have come
+
+
+class Masks(Struct, tag=True):
+    """The tokens that grammars allow."""
+
+    rows: list[int]
+    bits: bytes  # for each of those rows, a bit for each token, in int32 words
 
 
 class StepResult(Struct, tag=True):
     tokens: list[list[int]]  # for each sampled row
+    logprobs: dict[int, list[Logprob]] = {}  # of those tokens, for the rows that want them
+    prompt_logprobs: list[list[Logprob]] = []  # for each scored chunk
 
 
 class Marker(Struct, tag=True):

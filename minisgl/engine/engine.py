@@ -6,17 +6,30 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from minisgl.config import Config, overlap_depth
-from minisgl.core.messages import FlushCache, Request, SchedulerCommand, SchedulerEvent
-from minisgl.core.plan import Capacity, StepPlan, StepResult
+from minisgl.core.messages import (
+    Failed,
+    FlushCache,
+    Rejected,
+    Request,
+    SchedulerCommand,
+    SchedulerEvent,
+    Vocabulary,
+)
+from minisgl.core.plan import Capacity, Masks, StepPlan, StepResult
+from minisgl.engine.grammars import Grammars
 from minisgl.scheduler.scheduler import Scheduler
 
 
 class Executor(Protocol):
     """Carries plans to a device, and their results back, in order."""
 
-    capacity: Capacity
+    @property
+    def capacity(self) -> Capacity: ...
 
     def submit(self, plan: StepPlan) -> None: ...
+
+    def submit_masks(self, masks: Masks) -> None:
+        """Follows a plan that awaits masks, before any other plan."""
 
     def collect(self) -> StepResult: ...
 
@@ -25,36 +38,90 @@ class Executor(Protocol):
 
 
 class Engine:
-    def __init__(self, config: Config, executor: Executor, streams: bool = True) -> None:
+    def __init__(
+        self, config: Config, executor: Executor, grammars: Grammars | None = None, streams: bool = True
+    ) -> None:
         """Without `streams`, nobody minds a gap between tokens, so every step may be as large as any."""
         self.executor = executor
         capacity = executor.capacity
         if not streams:
             capacity = replace(capacity, max_mixed_step_tokens=capacity.max_prefill_tokens)
         self.scheduler = Scheduler(capacity, reuse_prefixes=config.cache_type == "radix")
+        self.grammars = grammars or Grammars(lambda: Vocabulary(None, 0, []))
         self.depth = overlap_depth()
+        self._owes_masks = False  # for the newest plan
+
+    @property
+    def is_idle(self) -> bool:
+        return self.scheduler.is_idle and not self.grammars.compiling
 
     def accept(self, inbox: Iterable[SchedulerCommand]) -> list[SchedulerEvent]:
+        """Also admits the earlier requests whose grammars have compiled since."""
         events: list[SchedulerEvent] = []
         for command in inbox:
-            if isinstance(command, Request):
-                events.append(self.scheduler.add(command))
-            elif isinstance(command, FlushCache):
+            if isinstance(command, FlushCache):
                 self.scheduler.flush_cache()
-            elif last := self.scheduler.abort(command.id):
-                events.append(last)
+            elif not isinstance(command, Request):
+                self.grammars.forget(command.id)
+                events += filter(None, [self.scheduler.abort(command.id)])
+            elif command.grammar:
+                self.grammars.submit(command, command.grammar)
+            else:
+                events.append(self.scheduler.add(command))
+        for compiled in self.grammars.compiled() if self.grammars.compiling else ():
+            events.append(
+                event := self.scheduler.add(compiled) if isinstance(compiled, Request) else compiled
+            )
+            if isinstance(event, Rejected):
+                self.grammars.forget(event.id)
         return events
 
     def step(self) -> list[SchedulerEvent]:
         """At depth 2 the device runs one step while the host handles the last and plans the next."""
-        self.launch()
-        return self.commit() if self.scheduler.in_flight else []
+        if self.scheduler.is_idle:
+            self.grammars.wait_for_one()
+        events = self.accept(()) + self.launch()
+        return events + self.commit() if self.scheduler.in_flight else events
 
-    def launch(self) -> None:
+    def launch(self) -> list[SchedulerEvent]:
         """Submit plans until `depth` are in flight."""
-        while len(self.scheduler.in_flight) < self.depth and (plan := self.scheduler.plan()):
+        events: list[SchedulerEvent] = []
+        scheduler, matchers = self.scheduler, self.grammars.matchers
+        while len(scheduler.in_flight) < self.depth and not self._owes_masks and (plan := scheduler.plan()):
+            plan.awaits_masks = bool(matchers) and not matchers.keys().isdisjoint(self._sampled().values())
+            self._owes_masks = plan.awaits_masks
             self.executor.submit(plan)
+            events += self._send_masks()
+        return events
 
     def commit(self) -> list[SchedulerEvent]:
         """Wait for the oldest plan's result."""
-        return [*self.scheduler.commit(self.executor.collect())]
+        outputs = self.scheduler.commit(self.executor.collect())
+        if self.grammars.matchers:
+            self.grammars.advance(outputs)
+        return [*outputs, *self._send_masks()]
+
+    def crashed(self) -> list[SchedulerEvent]:
+        """The workers have died, and the plans in flight with them."""
+        self._owes_masks = False
+        failures = self.scheduler.crashed()
+        for failure in failures:
+            self.grammars.forget(failure.id)
+        return [*failures]
+
+    def _send_masks(self) -> list[Failed]:
+        """A step's masks depend on all earlier tokens. Its forward pass doesn't, and runs meanwhile."""
+        if not self._owes_masks or len(self.scheduler.in_flight) > 1:
+            return []
+        masks, failures = self.grammars.masks(self._sampled())
+        self.executor.submit_masks(masks)
+        self._owes_masks = False
+        for failure in failures:
+            self.grammars.forget(failure.id)
+            self.scheduler.abort(failure.id)
+        return failures
+
+    def _sampled(self) -> dict[int, int]:
+        """The request in each row that the newest plan samples for."""
+        leases = self.scheduler.in_flight[-1].sampled
+        return {row: lease.sequence.request.id for row, lease in enumerate(leases) if not lease.released}

@@ -6,15 +6,16 @@ import time
 
 from minisgl.child import Orders, run_as_child
 from minisgl.core import EngineError, StartupError
-from minisgl.core.messages import Ready, SchedulerCommand, SchedulerEvent
+from minisgl.core.messages import Ready, SchedulerCommand, SchedulerEvent, Vocabulary
 from minisgl.engine.engine import Engine
+from minisgl.engine.grammars import Grammars
 from minisgl.engine.status import StatusReport
 from minisgl.engine.worker_group import WorkerGroup
 from minisgl.transport import Inbox, Outbox
 
 logger = logging.getLogger("minisgl.engine")  # __name__ is __main__ here
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _POLL_SECONDS_WHILE_COMPILING = 0.1, 0.001
 _MESSAGES_PER_STEP = 256  # so that a flood of requests can't hold up the running streams
 _SLOWER_START = 4  # how many times longer than the first start a restart may take
 
@@ -26,9 +27,12 @@ class SchedulerProcess:
         self.detokenizer, frontend = Outbox(self.folder, "detokenizer"), Outbox(self.folder, "frontend")
         launched = time.monotonic()
         self.workers = WorkerGroup(self.config, self.checkpoint, self.folder, self.inbox)
+        grammars = Grammars(Inbox(self.folder, "vocabulary", Vocabulary).receive)
+        if isinstance(grammars.tokenizer, str):
+            logger.warning("Structured output won't work with this tokenizer: %s", grammars.tokenizer)
         self.workers.wait_until_ready()
         self.restart_seconds = _SLOWER_START * (time.monotonic() - launched) + self.config.step_timeout
-        self.engine = Engine(self.config, self.workers)
+        self.engine = Engine(self.config, self.workers, grammars)
         self.restarts_in_a_row = 0
         self.status = StatusReport(self.engine.scheduler, frontend, log=not self.config.shell)
         self.status.serving(self.workers)
@@ -47,15 +51,17 @@ class SchedulerProcess:
             self._read_inbox()
             if not engine.scheduler.in_flight:
                 last_step = time.monotonic()
-            engine.launch()
-            if self.workers.wait(_POLL_SECONDS):
+            self._send(engine.launch())
+            if self.workers.wait(
+                _POLL_SECONDS_WHILE_COMPILING if engine.grammars.compiling else _POLL_SECONDS
+            ):
                 self._send(engine.commit())
                 self.restarts_in_a_row, last_step = 0, time.monotonic()
             elif engine.scheduler.in_flight and time.monotonic() - last_step > self.config.step_timeout:
                 raise EngineError(f"a step took longer than --step-timeout {self.config.step_timeout:g}")
 
     def _recover(self, crash: EngineError | StartupError) -> None:
-        self._send([*self.engine.scheduler.crashed()])
+        self._send(self.engine.crashed())
         while self.restarts_in_a_row < self.config.max_restarts:
             self.restarts_in_a_row += 1
             logger.error("Replacing the workers, because %s", crash)

@@ -8,14 +8,13 @@ from typing import Any
 from minisgl.child import Child, Orders, stop_children
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint
-from minisgl.core.plan import Capacity, Marker, StepPlan, StepResult, WorkersReady
+from minisgl.core.plan import Capacity, Marker, Masks, StepPlan, StepResult, WorkersReady
 from minisgl.transport import Inbox, Outbox, Watch, make_socket_folder
 
 
 class WorkerGroup:
     """Starts the ranks, and ends them together. Any wait ends with an error once one of them has died."""
 
-    capacity: Capacity
     ready: WorkersReady
 
     def __init__(
@@ -42,6 +41,7 @@ class WorkerGroup:
             self.close = cleanup.pop_all().close
         self._lifelines = {child.lifeline.fileno(): child for child in self.children}
         self._watch = Watch([self._results, *([inbox] if inbox else []), *self._lifelines])
+        self._has_message = False
         self._marker_ids = itertools.count()
 
     def wait(self, seconds: float | None) -> bool:
@@ -50,14 +50,25 @@ class WorkerGroup:
         for source in readable:
             if isinstance(source, int):
                 raise self._lifelines[source].cause_of_death()
-        return self._results in readable
+        self._has_message = self._results in readable
+        return self._has_message
 
     def wait_until_ready(self) -> None:
-        self.ready = self._receive()
-        self.capacity = self.ready.capacity
+        try:
+            self.ready = self._receive()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.ready.capacity
 
     def submit(self, plan: StepPlan) -> None:
         self._plans.send(plan)
+
+    def submit_masks(self, masks: Masks) -> None:
+        self._plans.send(masks)
 
     def collect(self) -> StepResult:
         result: StepResult = self._receive()
@@ -70,6 +81,7 @@ class WorkerGroup:
             pass
 
     def _receive(self) -> Any:
-        while not self.wait(None):
-            pass
+        while not self._has_message:
+            self.wait(None)
+        self._has_message = False
         return self._results.receive()

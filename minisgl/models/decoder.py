@@ -7,7 +7,7 @@ from minisgl.layers.attention import Attention
 from minisgl.layers.batch import Batch
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.moe import MixtureOfExperts
-from minisgl.layers.norm import RMSNorm
+from minisgl.layers.norm import Normed, RMSNorm
 from minisgl.layers.rope import Rope
 from minisgl.layers.vocabulary import VocabularyMatrix
 from minisgl.layers.weights import Placement
@@ -44,15 +44,15 @@ class Decoder(nn.Module):
         self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, placement)
         self.head = self.embedding if spec.tied_embeddings else VocabularyMatrix(HEAD, spec, placement)
 
-    def forward(self, batch: Batch, logits: Tensor) -> None:
-        """Fills `logits`, which has a row for each sampled token."""
+    def forward(self, batch: Batch) -> Normed:
+        """The states that `head` turns into logits."""
         hidden = self.embedding.embed(batch.token_ids)
         cos_sin = self.rope(batch.positions)
         *blocks, last = self.blocks
         for block in blocks:
             hidden = block(hidden, cos_sin, batch, kept=None)
         hidden = last(hidden, cos_sin, batch, kept=batch.sampled)
-        self.head.logits(self.norm(hidden), logits)
+        return self.norm(hidden)
 
     def attention_layers(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]

@@ -2,11 +2,12 @@
 
 from collections import OrderedDict, deque
 
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
-from minisgl.core.plan import Capacity, Join, PageWrite, StepPlan, StepResult
+from minisgl.core.plan import Capacity, Join, PageWrite, ScoredChunk, StepPlan, StepResult
 from minisgl.scheduler import quarantine
 from minisgl.scheduler.page_pool import PagePool
-from minisgl.scheduler.sequence import Lease, Sequence
+from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
 from minisgl.scheduler.shared_prefixes import find_shared_prefixes
 
 
@@ -27,14 +28,14 @@ class Scheduler:
 
     def add(self, request: Request) -> Admitted | Rejected:
         length, limit = len(request.prompt), self.capacity.max_seq_len
-        if length >= limit:
+        if length + (request.params.max_tokens != 0) > limit:
             message = (
                 f"{request.prompt_field} has {length} tokens, but the context length is {limit} tokens, "
                 "and the output needs at least one of them"
             )
             return Rejected(request.id, message, request.prompt_field)
         self.waiting[request.id] = Sequence(request, limit)
-        return Admitted(request.id, length, request.params)
+        return Admitted(request.id, length, request.params, request.reading)
 
     def abort(self, request_id: int) -> TokenOutput | None:
         """Returns the request's last event, or None if it is unknown or has had it."""
@@ -72,19 +73,29 @@ class Scheduler:
         if not leases:
             return None
         self.totals.steps += 1
-        self.in_flight.append(leases[: plan.num_sampled])
+        scored = [leases[chunk.row] for chunk in plan.scored]
+        self.in_flight.append(PlanInFlight(leases[: plan.num_sampled], scored))
         return plan
 
     def commit(self, result: StepResult) -> list[TokenOutput]:
         """Take the result of the oldest plan in flight."""
         outputs = []
-        for lease, tokens in zip(self.in_flight.popleft(), result.tokens, strict=True):
+        sampled, scored = self.in_flight.popleft()
+        for lease, logprobs in zip(scored, result.prompt_logprobs, strict=True):
+            if lease.prompt_logprobs:
+                lease.prompt_logprobs += logprobs
+        for row, (lease, tokens) in enumerate(zip(sampled, result.tokens, strict=True)):
             if lease.released:
                 continue
             lease.num_pending_tokens -= 1
             tokens, finish_reason = lease.sequence.extend(tokens)
             self.totals.output_tokens += len(tokens)
-            outputs.append(_output(lease.sequence, tokens, finish_reason))
+            outputs.append(output := _output(lease.sequence, tokens, finish_reason))
+            if row in result.logprobs:
+                output.logprobs = result.logprobs[row][: len(tokens)]
+            if lease.prompt_logprobs:
+                output.prompt_logprobs, lease.prompt_logprobs = lease.prompt_logprobs, None
+                lease.sequence.wants_prompt_scored = False
             if finish_reason:
                 self._release(lease)
         return outputs
@@ -94,7 +105,7 @@ class Scheduler:
         for lease in reversed(self.running.values()):
             self._requeue(lease.sequence)
         self.running.clear()
-        self.in_flight: deque[list[Lease]] = deque()
+        self.in_flight: deque[PlanInFlight] = deque()
         self.pool = PagePool(self.capacity.num_pages, self.capacity.page_size)
         self.free_slots = list(reversed(range(self.capacity.num_slots)))
 
@@ -114,14 +125,17 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not (self.waiting or self.running or self.in_flight)
 
+    @property
+    def _youngest(self) -> Lease | None:
+        return next(reversed(self.running.values()), None)
+
     def _make_room_to_decode(self, lease: Lease) -> bool:
         """Whether the lease has a token left to make and a place for its KV. May preempt, even itself."""
         if len(lease.sequence.tokens) + lease.num_pending_tokens >= lease.sequence.max_len:
             return False
         if lease.num_planned_tokens < len(lease.pages) * self.capacity.page_size:
             return True
-        while not self.pool.num_available:
-            youngest = next(reversed(self.running.values()))
+        while not self.pool.num_available and (youngest := self._youngest):
             self._release(youngest)
             self._requeue(youngest.sequence)
             self.totals.preemptions += 1
@@ -138,21 +152,21 @@ class Scheduler:
         return limit - min(num_decodes, limit // 2)
 
     def _mid_prompt(self) -> Lease | None:
-        youngest = next(reversed(self.running.values()), None)
+        youngest = self._youngest
         return youngest if youngest and not youngest.decoding else None
 
     def _admit(self, plan: StepPlan) -> Lease | None:
         """Give the first waiting sequence a slot and pages for the tokens that it has, if they are there."""
         if not self.waiting or not self.free_slots:
             return None
-        sequence = next(iter(self.waiting.values()))
-        youngest = next(reversed(self.running.values()), None)
+        sequence, youngest = next(iter(self.waiting.values())), self._youngest
         if not quarantine.may_join(sequence, youngest.sequence if youngest else None):
             return None
         request, tokens, page_size = sequence.request, sequence.tokens, self.capacity.page_size
 
-        # The last token is always computed: its logits are not in the cache.
-        shared = self.pool.tree.match(request.cache_salt, tokens, (len(tokens) - 1) // page_size)
+        # The cache holds no logits, so the last token is always computed, and so is a prompt to be scored.
+        reusable = 0 if sequence.wants_prompt_scored else len(tokens) - 1
+        shared = self.pool.tree.match(request.cache_salt, tokens, reusable // page_size)
         num_private = -(-len(tokens) // page_size) - len(shared)
         num_woken = sum(page in self.pool.tree.idle for page in shared)
         # A page is left for each running sequence, or the newcomer would be preempted at once.
@@ -162,6 +176,8 @@ class Scheduler:
         self.pool.tree.lock(shared)
         pages = shared + self.pool.take(num_private)
         lease = Lease(sequence, self.free_slots.pop(), pages, len(shared), len(shared) * page_size)
+        if sequence.wants_prompt_scored:
+            lease.prompt_logprobs = [Logprob(tokens[0], None)]
         del self.waiting[request.id]
         self.running[request.id] = lease
         if sequence.num_cached_tokens is None:
@@ -221,6 +237,10 @@ def _write_row(plan: StepPlan, lease: Lease, count: int) -> None:
         plan.num_decodes += 1
     else:
         plan.prompt_tokens += lease.sequence.tokens[start : start + count]
+        if lease.prompt_logprobs:
+            request = lease.sequence.request
+            next_tokens, top = request.prompt[start + 1 : start + count + 1], request.params.prompt_logprobs
+            plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top or 0))
         lease.decoding = lease.num_planned_tokens == len(lease.sequence.tokens)
     if lease.decoding:
         plan.num_sampled += 1

@@ -1,7 +1,9 @@
 """A request inside the scheduler, and one stay of it on the device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import FinishReason, Request
 
 
@@ -11,12 +13,16 @@ class Sequence:
     def __init__(self, request: Request, max_seq_len: int) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.max_len = min(max_seq_len, len(request.prompt) + (request.params.max_tokens or max_seq_len))
+        most = request.params.max_tokens
+        self.max_len = max_seq_len if most is None else min(max_seq_len, len(request.prompt) + most)
+        self.wants_prompt_scored = request.params.prompt_logprobs is not None  # until its first output
         self.num_cached_tokens: int | None = None  # what the cache held of the prompt when it first ran
         self.num_crashes = self.length_at_crash = 0  # see quarantine.py
 
     def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append sampled tokens up to the one that ends the sequence. Returns those that were kept."""
+        if len(self.tokens) == self.max_len:  # only its prompt was wanted
+            return [], "length"
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
             if token in self.request.stop_ids:
@@ -39,3 +45,11 @@ class Lease:
     num_pending_tokens: int = 0  # sampled by a plan, and not yet back on the host
     decoding: bool = False  # the device holds its next token
     released: bool = False
+    prompt_logprobs: list[Logprob] | None = None  # so far, where they are wanted
+
+
+class PlanInFlight(NamedTuple):
+    """Whom the parts of a plan's result are for."""
+
+    sampled: list[Lease]
+    scored: list[Lease]

@@ -24,6 +24,7 @@ _MAX_CELLS = 2**31 - 1  # they are numbered in int32
 _MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
 _CPU_STEP_PRODUCTS = 2**38  # some seconds on a laptop, so that a long prompt is not taken for a stuck step
+MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
 _WORKSPACE_BYTES = GIB // 2  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
 
 
@@ -75,7 +76,9 @@ def plan_memory(
     prefill_tokens = min(config.max_prefill_length, slots * context)
     if not on_gpu:
         num_weights = sum(weight.numel() for weight in model.parameters())
-        prefill_tokens = min(prefill_tokens, max(128, _CPU_STEP_PRODUCTS // num_weights))
+        prefill_tokens = min(
+            prefill_tokens, placement.group.smallest(max(128, _CPU_STEP_PRODUCTS // num_weights))
+        )
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
@@ -91,13 +94,15 @@ def plan_memory(
     graph_tokens = max(graph_rows, mixed_tokens) if graph_rows else 0
     scratch_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
     token_activation_bytes = _activation_bytes(spec, placement)
-    logit_bytes = 4 * slots * spec.vocab_size
+    logit_bytes = logprob_bytes = 4 * max(slots, MIN_LOGIT_ROWS) * spec.vocab_size
     gathered_logit_bytes = 5 * logit_bytes // 2 if placement.group.size > 1 else 0
     parts = {
         "weights": weight_bytes,
         "KV": 0,
         "tables": 4 * slots * table_width + 2 * logit_bytes,  # pages, logits, and the penalties' token counts
-        "activations": token_activation_bytes * (prefill_tokens + slots) + gathered_logit_bytes,
+        "activations": token_activation_bytes * (prefill_tokens + slots)
+        + gathered_logit_bytes
+        + logprob_bytes,
         "graphs": token_activation_bytes * graph_tokens + gathered_logit_bytes if graph_rows else 0,
         "workspaces": token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
         + (_WORKSPACE_BYTES if on_gpu else 0),

@@ -8,7 +8,7 @@ import time
 import torch
 
 from minisgl.child import Orders, run_as_child
-from minisgl.core.plan import Marker, StepPlan, WorkersReady
+from minisgl.core.plan import Marker, Masks, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
 from minisgl.distributed.rendezvous import join_group
 from minisgl.transport import Inbox, Outbox
@@ -36,7 +36,7 @@ def main(orders: Orders) -> None:
 
 def _serve(worker: Worker, orders: Orders) -> None:
     folder, leads = orders.socket_folder, orders.index == 0
-    inbox = Inbox(folder, f"worker-{orders.index}", StepPlan | Marker)
+    inbox = Inbox(folder, f"worker-{orders.index}", StepPlan | Masks | Marker)
     others = [
         Outbox(folder, f"worker-{rank}") for rank in range(1, orders.config.tensor_parallel_size) if leads
     ]
@@ -54,6 +54,8 @@ def _serve(worker: Worker, orders: Orders) -> None:
             if isinstance(message, Marker):
                 worker.drain()
                 report(message)
+            elif isinstance(message, Masks):
+                worker.submit_masks(message)
             else:
                 worker.submit(message)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from minisgl.attention.backend import Rows
 from minisgl.attention.selection import Backends
 from minisgl.layers.batch import Batch
+from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Decoder
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.slots import SlotTables
@@ -32,6 +33,15 @@ class Runner:
         self.logits = logits  # every step's go here, so that graphs don't each keep their own
 
     def forward(self, step: Step) -> None:
+        self.project(self.states(step, step.device.sampled_tokens if step.size.prefills else None))
+
+    def project(self, states: Normed) -> Tensor:
+        logits = self.logits[: len(states.hidden)]
+        self.model.head.logits(states, logits)
+        return logits
+
+    def states(self, step: Step, kept: Tensor | None) -> Normed:
+        """The last layer's, for the tokens in `kept` or else for all."""
         size, columns, tables = step.size, step.device, self.tables
         rows = PagedRows(tables.page_table, columns.slots, columns.lengths, columns.starts)
         inputs = gather_inputs(columns.tokens, tables.newest, rows, tables.page_size)
@@ -40,8 +50,7 @@ class Runner:
             attends.append(self.backends.decode.plan_decode(self.decode_rows(step)))
         if size.prefills:
             attends.append(self.backends.prefill.plan_prefill(self._rows(step, size.decodes, size.prefills)))
-        batch = Batch(*inputs, attends, columns.sampled_tokens if size.prefills else None)
-        self.model(batch, self.logits[: size.sampled])
+        return self.model(Batch(*inputs, attends, kept))
 
     def decode_rows(self, step: Step) -> Rows:
         columns = step.device

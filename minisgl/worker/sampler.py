@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from minisgl.core import SamplingParams
-from minisgl.core.plan import Join, StepPlan
+from minisgl.core.plan import Join, Masks, StepPlan
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
 from minisgl_kernels.cutoffs import find_cutoffs
+from minisgl_kernels.masks import apply_masks
 from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e20  # its inverse must stay above zero in float32
+_BANNED = -1e30  # finite, so that EOS still wins where a grammar allows nothing else
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,12 @@ class Sampler:
             self.noise_keys.copy_(stage(halves, self.device), non_blocking=True)
 
     def sample(
-        self, logits: Tensor, plan: StepPlan, columns: Columns[Tensor], draw: Callable[[], None] | None
+        self,
+        logits: Tensor,
+        plan: StepPlan,
+        columns: Columns[Tensor],
+        masks: Masks | None,
+        draw: Callable[[], None] | None,
     ) -> None:
         """Leaves a token in `newest` for each sampled row. `draw` is a graph of our method of that name."""
         host_slots = plan.slots[: plan.num_sampled]
@@ -74,6 +81,9 @@ class Sampler:
             apply_penalties(logits[: plan.num_sampled], slots, self.settings, self.token_counts)
         if not self.biases.keys().isdisjoint(host_slots):
             self._add_biases(logits, host_slots, plan.lengths)
+        if masks and masks.rows:
+            bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.rows), -1)
+            apply_masks(logits, upload(masks.rows, self.device), upload(bits, self.device))
         if draw:
             draw()
         else:
@@ -116,7 +126,7 @@ def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
 
 def _biases(join: Join) -> list[_Bias]:
     """`logit_bias`, and `min_tokens` as a ban on the stop ids that runs out."""
-    ban = dict.fromkeys(join.stop_ids if join.params.min_tokens else (), -np.inf)
+    ban = dict.fromkeys(join.stop_ids if join.params.min_tokens else (), _BANNED)
     spans = [(join.params.logit_bias, np.inf), (ban, join.num_prompt_tokens + join.params.min_tokens)]
     return [
         _Bias(np.array(list(bias), dtype=np.int64), np.array(list(bias.values()), dtype=np.float32), until)

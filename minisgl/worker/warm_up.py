@@ -6,18 +6,22 @@ from msgspec.structs import replace
 
 from minisgl.attention import long_prompts
 from minisgl.core import SamplingParams
-from minisgl.core.plan import Capacity, Join, SharedPrefix, StepPlan
+from minisgl.core.plan import Capacity, Join, ScoredChunk, SharedPrefix, StepPlan
 
 
 def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     """They write no pages, so every slot still points at the spare page and the pool stays untouched."""
     plain = SamplingParams(temperature=1.0)
-    elaborate = SamplingParams(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0})
+    elaborate = SamplingParams(
+        temperature=1.0, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=2
+    )
 
     counts: list[int] = []
     while (left := capacity.max_prefill_tokens - sum(counts)) and len(counts) < capacity.num_slots:
         counts.append(min(left, capacity.max_seq_len))
-    yield _step(capacity.num_slots - len(counts), counts, elaborate)  # the largest
+    largest = _step(capacity.num_slots - len(counts), counts, elaborate)
+    yield replace(largest, scored=[ScoredChunk(largest.num_decodes, [0] * min(counts[0], 256), 2)])
+    yield replace(_step(1, [], plain), awaits_masks=True)
     longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
     for length in long_prompts.LENGTHS:
         if length <= longest:

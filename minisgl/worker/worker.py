@@ -12,16 +12,18 @@ from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
 from minisgl.console import progress
 from minisgl.core.model_spec import Checkpoint
-from minisgl.core.plan import StepPlan, StepResult
+from minisgl.core.plan import Masks, StepPlan, StepResult
 from minisgl.distributed.group import Group
 from minisgl.layers.attention import attention_shape
+from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import WeightFiles, fill_at_random
 from minisgl.models.prepacking import prepack
 from minisgl.worker.device import choose_placement, upload
-from minisgl.worker.graphs import StepGraphs, graph_sizes
+from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
-from minisgl.worker.memory import allocate_cache, measure_budget, plan_memory
+from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
+from minisgl.worker.memory import MIN_LOGIT_ROWS, allocate_cache, measure_budget, plan_memory
 from minisgl.worker.runner import Runner, Step
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
@@ -30,9 +32,21 @@ from minisgl.worker.warm_up import warm_up_plans
 logger = logging.getLogger(__name__)
 
 
+class _Forwarded(NamedTuple):
+    """A step that has its logits, and is yet to be sampled."""
+
+    plan: StepPlan
+    step: Step
+    graph: StepGraph | None
+    prompt_scores: list[list[Scores]]
+
+
 class _Launched(NamedTuple):
     sampled_slots: list[int]
     newest: Tensor
+    tops: dict[int, int]
+    scores: Scores | None
+    prompt_scores: list[list[Scores]]
     event: torch.cuda.Event | None
 
 
@@ -80,7 +94,9 @@ class Worker:
         allocate_cache(self.model, capacity, self.device)
         self.tables = SlotTables(capacity, self.device)
         self.sampler = Sampler(self.tables.newest, spec.vocab_size)
-        logits = torch.empty(capacity.num_slots, spec.vocab_size, dtype=torch.float32, device=self.device)
+        self.logprobs = OutputLogprobs()
+        logit_rows = max(capacity.num_slots, MIN_LOGIT_ROWS)
+        logits = torch.empty(logit_rows, spec.vocab_size, dtype=torch.float32, device=self.device)
         self.runner = Runner(self.model, self.tables, backends, logits)
         self.in_flight: deque[_Launched] = deque()
         capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
@@ -90,9 +106,15 @@ class Worker:
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:
-        # The current GPU is a thread's own, and `LLM` may be called from any.
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            self._launch(plan)
+        with self._on_our_gpu():
+            self._forwarded = self._forward(plan)
+            if not plan.awaits_masks:
+                self._sample(self._forwarded, None)
+
+    @torch.inference_mode()
+    def submit_masks(self, masks: Masks) -> None:
+        with self._on_our_gpu():
+            self._sample(self._forwarded, masks)
 
     def has_result(self) -> bool:
         """Whether `collect` would return at once."""
@@ -100,32 +122,56 @@ class Worker:
 
     def collect(self) -> StepResult:
         """The result of the oldest plan."""
-        slots, newest, event = self.in_flight.popleft()
+        slots, newest, tops, scores, prompt_scores, event = self.in_flight.popleft()
         if event is not None:
             event.synchronize()
-        return StepResult(newest.numpy()[slots, None].tolist())
+        return StepResult(
+            newest.numpy()[slots, None].tolist(),
+            read_rows(scores, tops) if scores else {},
+            [[entry for part in parts for entry in part.read()] for parts in prompt_scores],
+        )
 
     def drain(self) -> None:
         while self.in_flight:
             self.collect()
 
-    def _launch(self, plan: StepPlan) -> None:
+    def _on_our_gpu(self) -> torch.cuda.device:
+        """The current GPU is a thread's own, and `LLM` may be called from any."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+    def _forward(self, plan: StepPlan) -> _Forwarded:
         self.tables.write_pages(plan.page_writes)
-        size = StepSize.of(plan)
-        if graph := self.graphs.find(size):
+        size, prompt_scores = StepSize.of(plan), []
+        if graph := None if plan.scored else self.graphs.find(size):
             step = graph.load(plan)
             graph.forward()
         else:
             host = lay_out(plan, size, self.tables.spare_slot)
             step = Step(size, host, unpack(upload(pack(host), self.device), host))
-            self.runner.forward(step)
+            if plan.scored:
+                hidden, norm = states = self.runner.states(step, kept=None)
+                prompt_scores = score_prompts(self.runner, states, plan)
+                self.runner.project(Normed(hidden[step.device.sampled_tokens], norm))
+            else:
+                self.runner.forward(step)
         self.sampler.admit(plan.joins)
-        if plan.num_sampled:
-            self.sampler.sample(self.runner.logits, plan, step.device, graph.draw if graph else None)
+        self.logprobs.admit(plan.joins)
+        return _Forwarded(plan, step, graph, prompt_scores)
+
+    def _sample(self, forwarded: _Forwarded, masks: Masks | None) -> None:
+        plan, step, graph, prompt_scores = forwarded
+        slots, logits, scores = plan.slots[: plan.num_sampled], self.runner.logits, None
+        if tops := self.logprobs.wanted(slots):
+            distributions = logits[: len(slots)].log_softmax(1)  # before the sampler changes the logits
+        if slots:
+            self.sampler.sample(logits, plan, step.device, masks, graph.draw if graph else None)
+        if tops:
+            tokens = self.tables.newest[step.device.sampled_slots[: len(slots)]]
+            scores = Scores.of(distributions, tokens, max(tops.values()))
         # The copy lands in pinned memory, and is valid once the event has passed.
         newest = self.tables.newest.to("cpu", non_blocking=True, copy=True)
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(_Launched(plan.slots[: plan.num_sampled], newest, event))
+        self.in_flight.append(_Launched(slots, newest, tops, scores, prompt_scores, event))
 
     def _warm_up(self, sizes: list[StepSize]) -> None:
         """The steps run before there are graphs, which would hide the kernels that only eager steps use."""
@@ -133,6 +179,8 @@ class Worker:
         self.graphs = StepGraphs(self.runner, self.sampler, [])
         for plan in progress(plans, "Compiling kernels") if plans else ():
             self.submit(plan)
+            if plan.awaits_masks:
+                self.submit_masks(Masks([0], b"\xff" * 4 * -(-self.sampler.vocab_size // 32)))
         self.graphs = StepGraphs(self.runner, self.sampler, sizes)
         if plans:
             self.submit(plans[0])  # the largest must also fit beside the graphs

@@ -3,6 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from minisgl_kernels.cutoffs import find_cutoffs
+from minisgl_kernels.masks import apply_masks
 from minisgl_kernels.sampling import apply_penalties, sample
 from tests.kernels.twins import ints, twins
 
@@ -84,3 +85,16 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(twin):
     assert all(0 <= token < VOCAB for token in tokens)
     assert tokens[2] == 5
     assert tokens[3] % 2 == 1
+
+
+def test_masks_rule_out_tokens_of_their_own_rows_only():
+    logits, rows = torch.randn(3, 2100), torch.tensor([2, 0], dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31, (2, 66), dtype=torch.int32)
+    expected = logits.clone()
+    for row, words in zip(rows.tolist(), masks.tolist(), strict=True):
+        expected[
+            row, [token for token in range(2100) if not words[token // 32] >> token % 32 & 1]
+        ] = -torch.inf
+    for twin in twins(apply_masks):
+        twin(masked := logits.clone(), rows, masks)
+        assert torch.equal(masked, expected)

@@ -1,0 +1,108 @@
+"""Structured output: each constrained request has a matcher, which says what tokens may come next.
+
+A matcher sees only confirmed tokens, so a preemption or a worker's restart is nothing to it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from msgspec.structs import replace
+
+from minisgl.core import RequestError
+from minisgl.core.errors import one_line
+from minisgl.core.messages import Failed, Grammar, Rejected, Request, TokenOutput, Vocabulary
+from minisgl.core.plan import Masks
+
+_CACHED_GRAMMARS = 64
+_COMPILING_THREADS, _MASKING_THREADS = 2, 4
+
+
+class Grammars:
+    def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
+        self._vocabulary = vocabulary
+        self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)  # llguidance lets go of the GIL
+        self._cache: dict[Grammar, Future[LLMatcher]] = {}  # least recently used first
+        self.compiling: dict[int, tuple[Request, Future[LLMatcher]]] = {}
+        self.matchers: dict[int, tuple[LLMatcher, str]] = {}  # with the field to blame
+
+    @functools.cached_property
+    def tokenizer(self) -> LLTokenizer | str:
+        """Or why there can be none. Making it holds the GIL for about a second, so a server asks early."""
+        vocabulary = self._vocabulary()
+        if not vocabulary.tokenizer_json or not vocabulary.eos_ids:
+            return "it has no tokenizer.json, or no EOS token"
+        try:
+            return LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_ids)
+        except ValueError as error:
+            return one_line(error)
+
+    def submit(self, request: Request, grammar: Grammar) -> None:
+        future = self._cache.pop(grammar, None) or self._compiler.submit(_compile, self.tokenizer, grammar)
+        self._cache[grammar] = future
+        if len(self._cache) > _CACHED_GRAMMARS:
+            del self._cache[next(iter(self._cache))]
+        self.compiling[request.id] = request, future
+
+    def compiled(self) -> Iterator[Request | Rejected]:
+        """The requests whose wait is over."""
+        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            assert request.grammar
+            del self.compiling[request.id]
+            if error := future.exception():
+                yield Rejected(request.id, str(error), request.grammar.field)
+            else:
+                self.matchers[request.id] = future.result().deep_copy(), request.grammar.field
+                assert isinstance(self.tokenizer, LLTokenizer)
+                # Once a grammar is complete only EOS can follow, so it can't be ignored.
+                yield replace(request, stop_ids=request.stop_ids.union(self.tokenizer.eos_tokens))
+
+    def wait_for_one(self) -> None:
+        wait([future for _, future in self.compiling.values()], return_when=FIRST_COMPLETED)
+
+    def forget(self, request_id: int) -> None:
+        self.compiling.pop(request_id, None)
+        self.matchers.pop(request_id, None)
+
+    def advance(self, outputs: Iterable[TokenOutput]) -> None:
+        for output in outputs:
+            if output.finish_reason:
+                self.forget(output.id)
+            elif entry := self.matchers.get(output.id):
+                entry[0].consume_tokens(output.token_ids)  # a failure shows in its next mask
+
+    def masks(self, requests: dict[int, int]) -> tuple[Masks, list[Failed]]:
+        """`requests` has the id for each row. Those whose grammar can't go on are returned as failed."""
+        rows = [row for row, request_id in requests.items() if request_id in self.matchers]
+        if not rows:
+            return Masks([], b""), []
+        assert isinstance(self.tokenizer, LLTokenizer)
+        entries = [self.matchers[requests[row]] for row in rows]
+        bits = allocate_token_bitmask(len(rows), self.tokenizer.vocab_size)
+        fill_next_token_bitmask_par(self._executor, [(m, i) for i, (m, _) in enumerate(entries)], bits)
+        failures = [
+            Failed(requests[row], f"{field} can't be followed any further: {_reason(matcher)}", field)
+            for row, (matcher, field) in zip(rows, entries, strict=True)
+            if matcher.is_error()
+        ]
+        return Masks(rows, bits.tobytes()), failures
+
+    @functools.cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(_MASKING_THREADS)
+
+
+def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
+    if isinstance(tokenizer, str):
+        raise RequestError(f"{grammar.field} can't be enforced with this model's tokenizer: {tokenizer}")
+    matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # shows a grammar that nothing satisfies, and warms what the copies share
+    if matcher.is_error():
+        raise RequestError(f"{grammar.field} is invalid: {_reason(matcher)}")
+    return matcher
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return one_line(ValueError(matcher.get_error()))

@@ -1,0 +1,70 @@
+"""Logprobs of sampled tokens and of prompts. They are worked out on the device, and read when it is done."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minisgl.core.logprob import LOGPROB_FLOOR, Logprob
+from minisgl.core.plan import Join, StepPlan
+from minisgl.layers.norm import Normed
+from minisgl.worker.device import upload
+from minisgl.worker.runner import Runner
+
+
+class Scores(NamedTuple):
+    """On their way to the host. The first column is the token's own, and the likeliest tokens follow."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+
+    @classmethod
+    def of(cls, distributions: Tensor, tokens: Tensor, top: int) -> "Scores":
+        token_ids = torch.cat([tokens.long()[:, None], distributions.topk(top).indices], 1)
+        logprobs = distributions.gather(1, token_ids).nan_to_num_(LOGPROB_FLOOR).clamp_(min=LOGPROB_FLOOR)
+        return cls(token_ids.to("cpu", non_blocking=True), logprobs.to("cpu", non_blocking=True))
+
+    def read(self) -> list[Logprob]:
+        rows = zip(self.token_ids.tolist(), self.logprobs.tolist(), strict=True)
+        return [Logprob(ids[0], values[0], ids[1:], values[1:]) for ids, values in rows]
+
+
+class OutputLogprobs:
+    """Knows which slots want them, so that a step without such a row pays nothing."""
+
+    def __init__(self) -> None:
+        self.tops: dict[int, int] = {}
+
+    def admit(self, joins: list[Join]) -> None:
+        for join in joins:
+            self.tops.pop(join.slot, None)
+            if join.params.logprobs is not None:
+                self.tops[join.slot] = join.params.logprobs
+
+    def wanted(self, slots: list[int]) -> dict[int, int]:
+        """How many of the likeliest tokens each row wants, for the rows that want logprobs."""
+        tops = self.tops
+        return {row: tops[slot] for row, slot in enumerate(slots) if slot in tops} if tops else {}
+
+
+def read_rows(scores: Scores, tops: dict[int, int]) -> dict[int, list[Logprob]]:
+    entries = scores.read()
+    for row, top in tops.items():
+        del entries[row].top_ids[top:], entries[row].top_logprobs[top:]
+    return {row: [entries[row]] for row in tops}
+
+
+def score_prompts(runner: Runner, states: Normed, plan: StepPlan) -> list[list[Scores]]:
+    """For each scored chunk. Its logits pass through the runner's buffer in parts, however long it is."""
+    starts, part_size = [0, *itertools.accumulate(plan.counts)], len(runner.logits)
+    scored = []
+    for chunk in plan.scored:
+        targets, parts = upload(chunk.next_tokens, runner.logits.device), []
+        hidden = states.hidden[starts[chunk.row] :][: len(targets)]
+        for first in range(0, len(targets), part_size):
+            part = slice(first, first + part_size)
+            logits = runner.project(Normed(hidden[part], states.norm))
+            parts.append(Scores.of(logits.log_softmax(1), targets[part], chunk.top))
+        scored.append(parts)
+    return scored
