@@ -60,6 +60,13 @@ class Config:
     max_seq_len_override: int | None = _flag(
         None, int, "model", "context length (default: the model's)", low=2
     )
+    quantization: str | None = _flag(
+        None,
+        str,
+        "model",
+        "the checkpoint's by default; fp8 also quantises as it loads",
+        choices=("fp8", "w4afp8"),
+    )
     chat_template: str | None = _flag(
         None, str, "model", "a Jinja file or string (default: the checkpoint's)"
     )
@@ -98,6 +105,9 @@ class Config:
     )
     page_size: int | None = _flag(
         None, int, "KV cache", "tokens in a page (default: counts as 1, and the backend regroups them)"
+    )
+    kv_cache_dtype: str = _flag(
+        "auto", str, "KV cache", "FP8 holds twice the tokens", choices=("auto", "fp8_e4m3", "fp8")
     )
     cache_type: str = _flag(
         "radix", str, "KV cache", "whether prefixes are reused", "--cache", choices=("radix", "naive")

@@ -35,6 +35,29 @@ MOE = {
     "moe_intermediate_size": 37,
     "norm_topk_prob": True,
 }
+MINIMAX = {
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+}
+# Most prompts are longer than `index_topk`. With fewer indexer heads, scores would tie at zero.
+GLM = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "indexer_types": ["full", "shared", "full"],
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 37,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+    "index_topk": 12,
+}
 
 
 def byte_tokenizer():
@@ -54,7 +77,8 @@ def write_checkpoint(folder, family="llama", *, tokenizer=None, max_shard_size="
         transformers.AutoConfig.for_model(family, **TINY | config)
     )
     generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("bias")]
+    for name, weight in [*model.named_parameters(), *biases]:
         # Norms start as ones and biases as zeros, where a bug in either would pass.
         if weight.dim() == 1:
             weight.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)

@@ -17,3 +17,20 @@ def tiny_llama(tmp_path_factory):
     from tests.checkpoints import write_checkpoint  # transformers may import triton
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def exact_fp8_rounding(monkeypatch):
+    """Triton's interpreter loses the carry when it rounds to FP8, and doesn't saturate as a card does."""
+    from triton.runtime import interpreter
+
+    from minisgl_kernels.quantised import FP8, saturate
+
+    convert = interpreter._convert_float
+
+    def exactly(numbers, source, target, rounding):
+        if not target.is_fp8():
+            return convert(numbers, source, target, rounding)
+        return saturate(torch.tensor(numbers), FP8).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", exactly)

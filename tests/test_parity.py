@@ -1,5 +1,7 @@
 """In float32, our output is transformers' output, however the engine cuts up the work."""
 
+import shutil
+
 import pytest
 import safetensors.torch
 import torch
@@ -7,7 +9,8 @@ from transformers import AutoTokenizer
 
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.config import Config
-from tests.checkpoints import MOE, edit_json, write_checkpoint
+from minisgl.models.checkpoint import read_spec
+from tests.checkpoints import GLM, MINIMAX, MOE, edit_json, write_checkpoint
 from tests.reference import (
     errors_against_float32,
     random_prompts,
@@ -27,6 +30,8 @@ FAMILIES = {
     },
     "qwen3": {"head_dim": 32},
     "qwen3_moe": MOE,
+    "minimax_m2": MINIMAX,
+    "glm_moe_dsa": GLM,
 }
 PROMPTS = random_prompts([1, 40, 7, 33, 16, 48, 17], shared=32)
 GREEDY = SamplingParams(max_tokens=24, ignore_eos=True)
@@ -113,6 +118,14 @@ def test_rope_settings(tmp_path, rope, nested):
     else:
         edit_json(config, remove=["rope_parameters"], rope_scaling=rope, rope_theta=500)
     assert_logits_equal(tmp_path)
+
+
+def test_minimax_as_published_gives_only_the_rotary_size(tmp_path):
+    saved = write_checkpoint(tmp_path / "saved", "minimax_m2", **MINIMAX)
+    published = shutil.copytree(saved, tmp_path / "published")
+    remove = ["rope_parameters", "partial_rotary_factor"]
+    edit_json(published / "config.json", remove=remove, rotary_dim=4, rope_theta=500)
+    assert read_spec(Config(str(published))) == read_spec(Config(str(saved)))
 
 
 def test_an_unknown_rope_type_is_refused(tmp_path):

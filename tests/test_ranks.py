@@ -18,6 +18,7 @@ from minisgl.models.checkpoint import open_checkpoint
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import fill_at_random
 from tests.checkpoints import MOE, write_checkpoint
+from tests.quantising import write_quantised_models
 from tests.ranks import check_collectives, on_ranks
 from tests.reference import errors_against_float32, random_prompts, run_and_record
 from tests.servers import Server, is_running, wait_until
@@ -42,12 +43,15 @@ def collectives_then_models(config, folders, group):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_dense_and_sparse_logits_equal_transformers_on_every_rank(tmp_path, size):
+def test_dense_sparse_and_quantised_logits_equal_transformers_on_every_rank(tmp_path, size):
     folders = [write_checkpoint(tmp_path / family, family, **sizes) for family, sizes in MODELS.items()]
+    twins, folders = zip(
+        *zip(folders, folders, strict=True), *write_quantised_models(tmp_path).values(), strict=True
+    )
     config = Config(str(folders[0]), tensor_parallel_size=size, **SMALL)
     first, *others = on_ranks(config, collectives_then_models, folders)
-    for folder, recorded in zip(folders, first, strict=True):
-        assert errors_against_float32(folder, PROMPTS, *recorded)[0] < 1e-5
+    for twin, recorded in zip(twins, first, strict=True):
+        assert errors_against_float32(twin, PROMPTS, *recorded)[0] < 1e-5
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import wait_for_inputs
+from minisgl_kernels.quantised import SMALLEST_KERNEL_GROUP, Quantised, dequantise
 
 _INF = tl.constexpr(float("inf"))
 _LARGE = tl.constexpr(1e30)
@@ -18,11 +19,13 @@ _LARGE = tl.constexpr(1e30)
 @triton.jit
 def _route(
     logits: tl.tensor,
+    bias: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     EXPERTS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
@@ -31,30 +34,33 @@ def _route(
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS).to(tl.float32)
     # A row of padding may hold NaN, and must still choose experts that exist and differ.
     scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < _LARGE, scores, -_LARGE), -_INF)
-    top = tl.max(scores)
-    total = tl.sum(tl.exp(scores - top))
+    if bias is None:
+        shares = tl.exp(scores - tl.max(scores))
+        shares /= tl.sum(shares)
+    else:
+        shares = tl.sigmoid(scores)
+        scores = shares + tl.load(bias + experts, experts < EXPERTS, other=-_INF)
     chosen, kept = tl.zeros(places.shape, tl.int32), tl.zeros(places.shape, tl.float32)
     for place in tl.static_range(PER_TOKEN):
-        score, expert = tl.max(scores, 0, return_indices=True)
+        expert = tl.argmax(scores, 0)
         chosen = tl.where(places == place, expert, chosen)
-        kept = tl.where(places == place, tl.exp(score - top), kept)
+        kept = tl.where(places == place, tl.sum(tl.where(experts == expert, shares, 0.0)), kept)
         scores = tl.where(experts == expert, -_INF, scores)
     at = token * PER_TOKEN + places
     tl.store(choices + at, chosen, places < PER_TOKEN)
-    tl.store(weights + at, kept / (tl.sum(kept) if RENORMALISE else total), places < PER_TOKEN)
+    tl.store(
+        weights + at, (kept / (tl.sum(kept) + 1e-20) if RENORMALISE else kept) * SCALE, places < PER_TOKEN
+    )
 
 
-def route(logits: Tensor, per_token: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, per_token: int, renormalise: bool, bias: Tensor | None = None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     choices = logits.new_empty(tokens, per_token, dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
     _route[(tokens,)](
-        logits,
-        choices,
-        weights,
-        experts,
-        per_token,
-        renormalise,
+        *(logits, bias, choices, weights, experts, per_token, renormalise, scale),
         num_warps=1,
         launch_pdl=card_of(logits.device).starts_early,
     )
@@ -81,10 +87,44 @@ def _group_pairs(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _add_product(
+    acc: tl.tensor,
+    x: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    lines: tl.tensor,
+    first: tl.tensor,
+    K: tl.constexpr,
+    SCALE_LINES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """`x` holds the inputs' columns from `first` on. Quantised weights are widened only in registers."""
+    if matrices.dtype.element_ty == tl.int8:
+        pairs = tl.load(
+            matrices + lines[:, None] * (K // 2) + first // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        )
+        pairs = pairs.to(tl.int32)
+        tile = tl.trans(tl.interleave((pairs << 28 >> 28).to(tl.float32), (pairs >> 4).to(tl.float32)))
+    else:
+        depth = first + tl.arange(0, BLOCK_K)[:, None]
+        tile = tl.load(matrices + lines[None, :] * K + depth, (depth < K) | (K % BLOCK_K == 0), other=0.0)
+    if scales is None:
+        acc = tl.dot(x, tile, acc, input_precision="ieee")
+    else:
+        scale = tl.load(scales + lines // SCALE_LINES * (K // GROUP) + first // GROUP)
+        acc += tl.dot(x, tile.to(x.dtype), input_precision="ieee") * scale[None, :]
+    return acc
+
+
 @triton.jit(do_not_specialize=("num_tokens",))
 def _grouped_product(
     inputs: tl.tensor,
     matrices: tl.tensor,
+    scales: tl.tensor,
+    SCALE_LINES: tl.constexpr,
+    GROUP: tl.constexpr,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -113,17 +153,14 @@ def _grouped_product(
 
     columns, depth = column_block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     inputs += (pairs // PAIRS_PER_INPUT * K)[:, None] + depth[None, :]
-    matrices += (
-        expert.to(tl.int64) * (2 if GATED else 1) * N * K + (columns % N * K)[None, :] + depth[:, None]
-    )
+    lines = expert.to(tl.int64) * (2 if GATED else 1) * N + columns % N
     acc, up = tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32), tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32)
     for first in range(0, K, BLOCK_K):
         inside = (depth < K - first) | (K % BLOCK_K == 0)
         x = tl.load(inputs + first, real[:, None] & inside[None, :], other=0.0)
-        acc = tl.dot(x, tl.load(matrices + first, inside[:, None], other=0.0), acc, input_precision="ieee")
+        acc = _add_product(acc, x, matrices, scales, lines, first, K, SCALE_LINES, GROUP, BLOCK_K)
         if GATED:
-            second = tl.load(matrices + N * K + first, inside[:, None], other=0.0)
-            up = tl.dot(x, second, up, input_precision="ieee")
+            up = _add_product(up, x, matrices, scales, lines + N, first, K, SCALE_LINES, GROUP, BLOCK_K)
     if GATED:
         acc = acc * tl.sigmoid(acc) * up
     tl.store(out + pairs[:, None] * N + columns[None, :], acc, real[:, None] & (columns < N)[None, :])
@@ -148,9 +185,15 @@ def _combine(
 
 
 def run_experts(
-    hidden: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, out: Tensor
+    hidden: Tensor,
+    gate_up: Tensor | Quantised,
+    down: Tensor | Quantised,
+    choices: Tensor,
+    weights: Tensor,
+    out: Tensor,
 ) -> None:
-    (tokens, per_token), (experts, hidden_size, width) = choices.shape, down.shape
+    (tokens, per_token), hidden_size = choices.shape, hidden.shape[1]
+    experts, gate_up_lines, _ = (gate_up.values if isinstance(gate_up, Quantised) else gate_up).shape
     pairs, early = tokens * per_token, card_of(hidden.device).starts_early
     members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
     _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024, launch_pdl=early)
@@ -161,18 +204,25 @@ def run_experts(
     )
     num_tiles = min(pairs, experts + pairs // block_pairs)
 
-    def multiply(inputs: Tensor, matrices: Tensor, columns: int, gated: bool) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Tensor | Quantised, columns: int, gated: bool) -> Tensor:
+        block_k = block_bytes // inputs.element_size()
+        if isinstance(matrices, Quantised) and matrices.group >= SMALLEST_KERNEL_GROUP:
+            stack, block_k = tuple(matrices), min(block_k, matrices.group)
+        else:
+            stack = (dequantise(matrices, inputs.dtype), None, 1, 1)
         product = inputs.new_empty(pairs, columns)
         block = block_n // 2 if gated and block_n > 32 else block_n  # a gated tile has two accumulators
         _grouped_product[(num_tiles * triton.cdiv(columns, block),)](
-            *(inputs, matrices, product, members, counts, tokens, experts, pairs // len(inputs), gated),
-            *(columns, inputs.shape[1], block_pairs, block, block_bytes // inputs.element_size()),
+            *(inputs, *stack, product, members, counts, tokens, experts, pairs // len(inputs), gated),
+            *(columns, inputs.shape[1], block_pairs, block, block_k),
             num_stages=num_stages,
             launch_pdl=early,
         )
         return product
 
-    outputs = multiply(multiply(hidden, gate_up, width, gated=True), down, hidden_size, gated=False)
+    outputs = multiply(
+        multiply(hidden, gate_up, gate_up_lines // 2, gated=True), down, hidden_size, gated=False
+    )
     _combine[(tokens, triton.cdiv(hidden_size, 1024))](
         outputs, weights, out, per_token, hidden_size, 1024, launch_pdl=early
     )

@@ -12,16 +12,28 @@ from minisgl_kernels.linear_tiling import choose_tiling
 from minisgl_kernels.norm import Norm
 from minisgl_kernels.norm_triton import rms_norm
 
+_BAND = tl.constexpr(16)  # blocks of rows
+
 
 @triton.jit
-def _weight_lines(block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
+def weight_lines(block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
     """Where there is a gate, its lines alternate with the up projection's. Past the end, the last repeats."""
     lines = block * LINES + tl.arange(0, LINES)
     return tl.minimum(lines // 2, N - 1) + lines % 2 * N if GATED else tl.minimum(lines, N - 1)
 
 
 @triton.jit
-def _finish(
+def find_blocks(num_rows: int, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of lines and of rows. Neighbours share their lines, and a band of rows that stays in the L2 cache."""
+    row_blocks = tl.cdiv(num_rows, ROWS)
+    band_programs = tl.num_programs(0) // row_blocks * _BAND
+    first, place = tl.program_id(0) // band_programs * _BAND, tl.program_id(0) % band_programs
+    height = tl.minimum(row_blocks - first, _BAND)
+    return place // height, first + place % height
+
+
+@triton.jit
+def finish(
     acc: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -32,7 +44,7 @@ def _finish(
     ACCUMULATE: tl.constexpr,
 ) -> None:
     if bias is not None:
-        acc += tl.load(bias + _weight_lines(block, N, GATED, acc.shape[1]))[None, :]
+        acc += tl.load(bias + weight_lines(block, N, GATED, acc.shape[1]))[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
         acc = gate * tl.sigmoid(gate) * up
@@ -61,7 +73,7 @@ def _one_row(
 ) -> None:
     """No tensor cores, so a program can take very few lines, and there are enough programs for any card."""
     depth = tl.arange(0, DEPTH)[None, :]
-    weight += _weight_lines(tl.program_id(0), N, GATED, LINES).to(tl.int64)[:, None] * K
+    weight += weight_lines(tl.program_id(0), N, GATED, LINES).to(tl.int64)[:, None] * K
     tile = tl.load(weight + depth, depth < K, other=0.0, eviction_policy="evict_first")
     if AHEAD > DEPTH and K > DEPTH:
         prefetch(weight + tl.minimum(DEPTH + tl.arange(0, AHEAD // 64)[None, :] * 64, K - 1))
@@ -79,7 +91,7 @@ def _one_row(
     sums = tl.sum(acc, 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
-    _finish(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
+    finish(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=("num_rows",))
@@ -99,10 +111,9 @@ def _few_rows(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    # Neighbouring programs share lines of the weight, so that those come from memory once.
-    block, row_block = tl.program_id(0) // tl.cdiv(num_rows, ROWS), tl.program_id(0) % tl.cdiv(num_rows, ROWS)
+    block, row_block = find_blocks(num_rows, ROWS)
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
-    weight += _weight_lines(block, N, GATED, LINES).to(tl.int64)[None, :] * K
+    weight += weight_lines(block, N, GATED, LINES).to(tl.int64)[None, :] * K
     if AHEAD:
         prefetch(weight + tl.minimum(tl.arange(0, AHEAD // 64)[:, None] * 64, K - 1))
     wait_for_inputs()
@@ -118,7 +129,7 @@ def _few_rows(
         x = tl.load(inputs + rows * K + first + across, (rows < num_rows) & (across < left), other=0.0)
         acc = tl.dot(x, tl.load(weight + first + down, down < left, other=0.0), acc, input_precision="ieee")
     sums = acc if SPLITS == 1 else tl.sum(acc, 0)
-    _finish(sums, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+    finish(sums, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
 
 
 def linear(

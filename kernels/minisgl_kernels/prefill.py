@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.dispatch import with_triton_twin
-from minisgl_kernels.rows import PagedRows, cells_of
+from minisgl_kernels.rows import PagedRows, cells_of, read_cells
 
 _QUERY_BLOCK = 512  # bounds the mask, which is queries x context
 
@@ -22,7 +22,7 @@ def prefill_attention(
     for row, length in enumerate(rows.lengths.tolist()):
         positions = torch.arange(length, device=queries.device)
         cells = cells_of(rows.page_table, rows.slots[row], positions, keys.shape[1])
-        k, v = (cache.flatten(0, 1).index_select(0, cells).transpose(0, 1)[None] for cache in (keys, values))
+        k, v = (read_cells(cache, cells, queries.dtype).transpose(0, 1)[None] for cache in (keys, values))
         shift = length - starts[row + 1]
         for first in range(starts[row], starts[row + 1], _QUERY_BLOCK):
             last = min(first + _QUERY_BLOCK, starts[row + 1])

@@ -1,3 +1,4 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,6 +34,27 @@ def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
 
 
 @triton.jit
+def _mean_squares(
+    qkv: tl.tensor,
+    means: tl.tensor,
+    scale: tl.constexpr,
+    WIDTH: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    K_WIDTH: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(Q_WIDTH + K_WIDTH))
+    row = tl.load(qkv + token * WIDTH + columns, columns < Q_WIDTH + K_WIDTH, other=0.0).to(tl.float32)
+    tl.store(means + 2 * token, tl.sum(tl.where(columns < Q_WIDTH, row * row, 0.0)) * (scale / Q_WIDTH))
+    tl.store(means + 2 * token + 1, tl.sum(tl.where(columns < Q_WIDTH, 0.0, row * row)) * (scale / K_WIDTH))
+
+
+def mean_squares(qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+    means = qkv.new_empty(len(qkv), 2, dtype=torch.float32)
+    _mean_squares[(len(qkv),)](qkv, means, scale, qkv.shape[1], q_width, k_width, num_warps=8)
+    return means
+
+
+@triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
     cos_sin: tl.tensor,
@@ -41,59 +63,73 @@ def _rotate_and_cache(
     cells: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    means: tl.tensor,
     queries: tl.tensor,
     eps: tl.constexpr,
+    ADJACENT: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTATING_PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """A program takes some of one token's heads, which may be of queries, keys and values alike."""
     ALL_HEADS: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     token = (tl.program_id(0) // tl.cdiv(ALL_HEADS, BLOCK_HEADS)).to(tl.int64)
     head_block = tl.program_id(0) % tl.cdiv(ALL_HEADS, BLOCK_HEADS)
     head = (head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    pair = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (head < ALL_HEADS) & (pair < HALF)
+    pair = tl.arange(0, BLOCK_PAIRS)[None, :]
+    inside = (head < ALL_HEADS) & (pair < DIM // 2)
     is_query, is_value = head < Q_HEADS, head >= Q_HEADS + KV_HEADS
+    is_key = ~is_query & ~is_value
+    if ADJACENT:
+        dims = 2 * pair, 2 * pair + 1
+    elif ROTATING_PAIRS == DIM // 2:
+        dims = pair, pair + DIM // 2
+    else:  # the dimensions that stay are paired too, and turn by no angle
+        stays = (pair >= ROTATING_PAIRS).to(tl.int32)
+        dims = pair + stays * ROTATING_PAIRS, pair + ROTATING_PAIRS + stays * (DIM // 2 - ROTATING_PAIRS)
 
     cell = tl.load(cells + token).to(tl.int64)
-    cos = tl.load(cos_sin + token * 2 * HALF + pair, pair < HALF)
-    sin = tl.load(cos_sin + token * 2 * HALF + HALF + pair, pair < HALF)
-    source = qkv + (token * ALL_HEADS + head) * 2 * HALF + pair
+    cos = tl.load(cos_sin + 2 * token * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=1.0)
+    sin = tl.load(cos_sin + (2 * token + 1) * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=0.0)
+    source = qkv + (token * ALL_HEADS + head) * DIM
     wait_for_inputs()
-    raw_first = tl.load(source, inside, other=0.0)
-    raw_second = tl.load(source + HALF, inside, other=0.0)
-    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    raw_first = tl.load(source + dims[0], inside, other=0.0).to(tl.float32)
+    raw_second = tl.load(source + dims[1], inside, other=0.0).to(tl.float32)
+    first, second = raw_first, raw_second
     if q_norm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + eps)
-        first *= scale * _norm_weight(q_norm, k_norm, is_query, pair, HALF)
-        second *= scale * _norm_weight(q_norm + HALF, k_norm + HALF, is_query, pair, HALF)
+        if means is None:
+            mean = tl.sum(first * first + second * second, 1, keep_dims=True) / DIM
+        else:
+            mean = tl.load(means + 2 * token + tl.where(is_query, 0, 1))
+            q_norm += tl.minimum(head, Q_HEADS - 1) * DIM
+            k_norm += tl.where(is_key, head - Q_HEADS, 0) * DIM
+        first *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[0], pair < DIM // 2)
+        second *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[1], pair < DIM // 2)
     first, second = first * cos - second * sin, second * cos + first * sin
 
-    target = queries + (token * Q_HEADS + head) * 2 * HALF + pair
-    _store_halves(target, first, second, inside & is_query, HALF)
-    target = keys + (cell * KV_HEADS + head - Q_HEADS) * 2 * HALF + pair
-    _store_halves(target, first, second, inside & ~is_query & ~is_value, HALF)
-    target = values + (cell * KV_HEADS + head - Q_HEADS - KV_HEADS) * 2 * HALF + pair
-    _store_halves(target, raw_first, raw_second, inside & is_value, HALF)
+    _store_pairs(queries + (token * Q_HEADS + head) * DIM, dims, first, second, inside & is_query)
+    _store_pairs(keys + (cell * KV_HEADS + head - Q_HEADS) * DIM, dims, first, second, inside & is_key)
+    target = values + (cell * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM
+    _store_pairs(target, dims, raw_first, raw_second, inside & is_value)
 
 
 @triton.jit
 def _norm_weight(
-    q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, pair: tl.tensor, HALF: tl.constexpr
+    q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    weight = tl.where(is_query, tl.load(q_norm + pair, pair < HALF), tl.load(k_norm + pair, pair < HALF))
-    return weight.to(tl.float32)
+    return tl.where(is_query, tl.load(q_norm + dims, inside), tl.load(k_norm + dims, inside)).to(tl.float32)
 
 
 @triton.jit
-def _store_halves(
-    target: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+def _store_pairs(
+    target: tl.tensor, dims: tl.tuple, first: tl.tensor, second: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(target, first, mask)
-    tl.store(target + HALF, second, mask)
+    """Into FP8, the card saturates."""
+    tl.store(target + dims[0], first, mask)
+    tl.store(target + dims[1], second, mask)
 
 
 def rotate_and_cache(
@@ -105,14 +141,23 @@ def rotate_and_cache(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    means: Tensor | None = None,
+    adjacent: bool = False,
 ) -> Tensor:
     kv_heads, head_dim = keys.shape[2:]
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
-    q_heads, half = all_heads - 2 * kv_heads, head_dim // 2
+    q_heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, q_heads, head_dim)
     _rotate_and_cache[(tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
-        *(qkv, cos_sin, keys, values, cells, q_norm, k_norm, queries, eps),
-        *(q_heads, kv_heads, half, _HEADS_PER_PROGRAM, 1 << (half - 1).bit_length()),
+        *(qkv, cos_sin, keys, values, cells, q_norm, k_norm, means, queries, eps, adjacent),
+        *(
+            q_heads,
+            kv_heads,
+            head_dim,
+            cos_sin.shape[2],
+            _HEADS_PER_PROGRAM,
+            1 << (head_dim // 2 - 1).bit_length(),
+        ),
         num_warps=2,
         launch_pdl=card_of(qkv.device).starts_early,
     )

@@ -22,6 +22,11 @@ def cells_of(page_table: Tensor, slots: Tensor, positions: Tensor, page_size: in
     return page_table[slots, positions // page_size] * page_size + positions % page_size
 
 
+def read_cells(cache: Tensor, cells: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, in which an FP8 cache's numbers are widened."""
+    return cache.flatten(0, 1).index_select(0, cells).to(dtype)
+
+
 @with_triton_twin
 def gather_inputs(
     tokens: Tensor, newest: Tensor, rows: PagedRows, page_size: int

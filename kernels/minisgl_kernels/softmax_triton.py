@@ -6,6 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet makes no NaN
@@ -18,7 +19,7 @@ def attention_constants(queries: Tensor, keys: Tensor) -> dict[str, Any]:
         "KV_HEADS": kv_heads,
         "GROUP": queries.shape[1] // kv_heads,
         "DIM": dim,
-        "BLOCK_DIM": max(16, 1 << (dim - 1).bit_length()),
+        "BLOCK_DIM": max(32 if keys.element_size() == 1 else 16, 1 << (dim - 1).bit_length()),
     }
 
 
@@ -73,14 +74,28 @@ def attend(
     SCALE: tl.constexpr = _LOG2_E * DIM**-0.5
     acc, best, total = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
+    FP8: tl.constexpr = keys.dtype.element_ty.is_fp8()
+    if FP8:
+        # Read as 16-bit pairs, since shared memory can't transpose bytes. The tensor cores' FP8 sums are too
+        # coarse for a long context, so they are widened, and float16 is the cheapest.
+        keys, values = keys.to(tl.pointer_type(tl.int16)), values.to(tl.pointer_type(tl.int16))
+        dims = tl.arange(0, q.shape[1] // 2)[None, :]
+        q, odd_q = tl.split(
+            tl.reshape(q.to(tl.float16) if q.dtype == tl.bfloat16 else q, (q.shape[0], dims.shape[1], 2))
+        )
+        acc, odd_acc = tl.split(tl.reshape(acc, (q.shape[0], dims.shape[1], 2)))
+    WIDTH: tl.constexpr = DIM // 2 if FP8 else DIM
     for first in range(begin, end, BLOCK_KEYS):
         positions = first + tl.arange(0, BLOCK_KEYS)
         # Past the end, the last cell is read again: the cells after it may hold anything, NaN included.
         read = tl.minimum(positions, end - 1) if MASKED else positions
-        at = find_cells(pages, read, PAGE_SIZE)[:, None] * (KV_HEADS * DIM) + dims
-        k = tl.load(keys + at) if q.shape[1] == DIM else tl.load(keys + at, dims < DIM, other=0.0)
-        v = tl.load(values + at) if q.shape[1] == DIM else tl.load(values + at, dims < DIM, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        at = find_cells(pages, read, PAGE_SIZE)[:, None] * (KV_HEADS * WIDTH) + dims
+        k = tl.load(keys + at) if q.shape[1] == WIDTH else tl.load(keys + at, dims < WIDTH, other=0)
+        v = tl.load(values + at) if q.shape[1] == WIDTH else tl.load(values + at, dims < WIDTH, other=0)
+        k = tl.trans(k)
+        scores = tl.dot(q, _widen(k, 0).to(q.dtype) if FP8 else k, input_precision="ieee")
+        if FP8:
+            scores = tl.dot(odd_q, _widen(k, 1).to(q.dtype), scores, input_precision="ieee")
         if MASKED:
             visible = positions[None, :] <= q_positions[:, None]
             if WINDOW is not None:
@@ -90,6 +105,23 @@ def attend(
         weights = tl.exp2(scores * SCALE - new_best[:, None])
         decay = tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        weights, decay = weights.to(q.dtype), decay[:, None]
+        acc = tl.dot(weights, _widen(v, 0).to(q.dtype) if FP8 else v, acc * decay, input_precision="ieee")
+        if FP8:
+            odd_acc = tl.dot(weights, _widen(v, 1).to(q.dtype), odd_acc * decay, input_precision="ieee")
         best = new_best
-    return acc, best, total
+    return tl.interleave(acc, odd_acc) if FP8 else acc, best, total
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
+    """One of the two FP8 numbers in each int16. The compiler's own code takes four times the instructions."""
+    if cuda_capability_geq(8, 9):
+        widened = tl.inline_asm_elementwise(
+            "{.reg .b16 even, odd; .reg .b32 both; prmt.b32 both, $1, 0, 0x3120; mov.b32 {even, odd}, both; "
+            + ("cvt.rn.f16x2.e4m3x2 $0, odd;}" if ODD else "cvt.rn.f16x2.e4m3x2 $0, even;}"),
+            "=r,r", [pairs], tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        widened = (pairs >> 8 * ODD).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    return widened

@@ -21,6 +21,8 @@ class AttentionShape:
     windows: frozenset[int | None]
     dtype: torch.dtype
     device: torch.device
+    fp8_cache: bool = False
+    is_latent: bool = False
 
 
 @dataclass(frozen=True)

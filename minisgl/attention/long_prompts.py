@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minisgl.attention.backend import AttentionShape, Rows
 from minisgl_kernels.prefill import prefill_attention
-from minisgl_kernels.rows import PagedRows, cells_of
+from minisgl_kernels.rows import PagedRows, cells_of, read_cells
 
 # cuDNN plans once for each length, so it gets only these, which the warm-up runs. Our kernel does the rest.
 LENGTHS = range(3072, 8193, 1024)
@@ -50,7 +50,7 @@ class LongPrompts:
         for rest in self.rests:
             prefill_attention(queries, keys, values, out, rest)
         for tokens, cells in self.heads:
-            gathered = (cache.flatten(0, 1).index_select(0, cells) for cache in (keys, values))
+            gathered = (read_cells(cache, cells, queries.dtype) for cache in (keys, values))
             q, k, v = (part.transpose(0, 1)[None] for part in (queries[tokens], *gathered))
             with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
                 attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

@@ -30,7 +30,7 @@ def choose_backends(config: Config, shape: AttentionShape) -> Backends:
     prefill = _make_backend(for_prefill, shape, does_prefill=True)
     decode = prefill if for_decode == for_prefill else _make_backend(for_decode, shape, does_prefill=False)
 
-    wanted = wanted_page_size(config)
+    wanted = _wanted_page_size(config)
     page_size = decode.page_size_for(prefill.page_size_for(wanted, decoding=False), decoding=True)
     if prefill.page_size_for(page_size, decoding=False) != page_size:
         refuse(config.attention_backend, "has no page size that both of its backends can read")
@@ -39,12 +39,16 @@ def choose_backends(config: Config, shape: AttentionShape) -> Backends:
     return Backends(prefill, decode, page_size)
 
 
-def wanted_page_size(config: Config) -> int:
+def _wanted_page_size(config: Config) -> int:
     """Without the flag: the fast size, or its largest factor that keeps --num-pages tokens exactly."""
     return config.page_size or math.gcd(_FAST_PAGE_SIZE, config.num_pages or 0)
 
 
 def _make_backend(name: str, shape: AttentionShape, does_prefill: bool) -> AttentionBackend:
+    if shape.is_latent and name not in ("auto", "torch" if shape.device.type == "cpu" else "triton"):
+        refuse(name, "can't read this model's latent cache")
+    if shape.fp8_cache and name not in ("auto", "triton", "torch"):
+        refuse(name, "can't read an FP8 cache")
     if name == "torch" or (name == "auto" and shape.device.type == "cpu"):
         return TorchBackend()
     if shape.device.type == "cpu":

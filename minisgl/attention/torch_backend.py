@@ -10,7 +10,7 @@ from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionBackend, Rows
 from minisgl_kernels.prefill import prefill_attention
-from minisgl_kernels.rows import cells_of
+from minisgl_kernels.rows import cells_of, read_cells
 
 _GATHERED_TOKENS = 8192  # bounds the copy that one call makes, unless a single row is longer
 
@@ -52,7 +52,7 @@ class _DecodeGroup:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         # Embedding bags have fast kernels only for float32 on a CPU. Elsewhere the copy costs less.
-        in_place = queries.is_cpu and queries.dtype == torch.float32
+        in_place = queries.is_cpu and keys.dtype == torch.float32
         return (self._in_place if in_place else self._on_a_copy)(queries, keys, values, window)
 
     def _in_place(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
@@ -78,7 +78,7 @@ class _DecodeGroup:
     def _on_a_copy(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         cells = self.cells[:, :window]
         k, v = (
-            cache.flatten(0, 1).index_select(0, cells.flatten()).unflatten(0, cells.shape).transpose(1, 2)
+            read_cells(cache, cells.flatten(), queries.dtype).unflatten(0, cells.shape).transpose(1, 2)
             for cache in (keys, values)
         )
         # The query heads of a KV group stand where a sequence's tokens would, and so share its keys.

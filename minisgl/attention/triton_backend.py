@@ -21,7 +21,7 @@ class TritonBackend(AttentionBackend):
 
     def plan_decode(self, rows: Rows) -> Attend:
         shape = self.shape
-        head_bytes = shape.head_dim * shape.dtype.itemsize
+        head_bytes = shape.head_dim * (1 if shape.fp8_cache else shape.dtype.itemsize)
         stretches = num_stretches(len(rows.lengths), shape.kv_heads, head_bytes, card_of(shape.device))
         plans = {}
         for window in shape.windows:

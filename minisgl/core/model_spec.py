@@ -1,8 +1,8 @@
 """A model's network and its files, in terms that no longer name its family."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 
 class LinearScaling(Struct, frozen=True, tag="linear", tag_field="rope_type"):
@@ -36,6 +36,30 @@ class Experts(Struct, frozen=True):
     mlp_size: int
     renormalise: bool  # whether a token's weights are scaled to add up to 1
     layers: frozenset[int]  # the others have a dense MLP
+    sigmoid: bool = False  # the scores are sigmoids, and a bias helps to choose; else they are a softmax
+    scale: float = 1.0  # of the weights
+    shared_size: int = 0  # of an MLP that every token passes through as well
+
+
+class Latent(Struct, frozen=True):
+    """Attention on a latent cache, to the keys that an indexer chooses."""
+
+    rank: int
+    query_rank: int
+    value_size: int
+    index_heads: int
+    index_size: int
+    index_top: int
+    indexer_layers: frozenset[int]  # the others reuse the last choice
+
+
+class Quantisation(Struct, frozen=True):
+    method: Literal["fp8", "w4afp8"]
+    block: tuple[Annotated[int, Meta(gt=0)], Annotated[int, Meta(gt=0)]] = (
+        128,
+        128,
+    )  # that shares an FP8 scale
+    on_load: bool = False  # the checkpoint holds floats
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -46,6 +70,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    rotary_size: int  # how many of a head's dimensions rotate
     max_positions: int
     norm_eps: float
     rope_theta: float
@@ -56,8 +81,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    qk_norm: bool = False
+    rope_adjacent: bool = False  # neighbours rotate together, rather than the two halves
+    qk_norm: Literal["head", "projection"] | None = None  # what each norm spans
     experts: Experts | None = None
+    latent: Latent | None = None
+    quantisation: Quantisation | None = None
+    renames: tuple[
+        tuple[str, str], ...
+    ] = ()  # replacements, in turn, from our tensor names to the stored ones
 
     @property
     def rank_counts(self) -> list[int]:

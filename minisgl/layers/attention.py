@@ -9,7 +9,7 @@ from minisgl.layers.batch import Batch
 from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
-from minisgl_kernels.rope import rotate_and_cache
+from minisgl_kernels.rope import mean_squares, rotate_and_cache
 
 
 class CacheBuffer(NamedTuple):
@@ -22,7 +22,17 @@ class CacheBuffer(NamedTuple):
 def attention_shape(spec: ModelSpec, placement: Placement, max_rows: int) -> AttentionShape:
     heads, kv_heads = (len(placement.group.share(count)) for count in (spec.num_heads, spec.num_kv_heads))
     return AttentionShape(
-        heads, kv_heads, spec.head_dim, max_rows, frozenset(spec.windows), placement.dtype, placement.device
+        *(
+            heads,
+            kv_heads,
+            spec.head_dim,
+            max_rows,
+            frozenset(spec.windows),
+            placement.dtype,
+            placement.device,
+        ),
+        fp8_cache=placement.fp8_cache,
+        is_latent=spec.latent is not None,
     )
 
 
@@ -41,12 +51,14 @@ class Attention(nn.Module):
             f"{name}.o_proj", spec.num_heads * spec.head_dim, spec.hidden_size, spec.output_bias, placement
         )
         self.q_norm, self.k_norm = (
-            placement.weight(Piece(f"{name}.{norm}.weight", (spec.head_dim,))) if spec.qk_norm else None
-            for norm in ("q_norm", "k_norm")
+            placement.weight(_norm_piece(f"{name}.{norm}.weight", count, spec, placement))
+            if spec.qk_norm
+            else None
+            for norm, count in (("q_norm", spec.num_heads), ("k_norm", spec.num_kv_heads))
         )
-        self.eps = spec.norm_eps
-        self.window = window
-        cell = CacheBuffer((len(placement.group.share(spec.num_kv_heads)), spec.head_dim), placement.dtype)
+        self.group, self.whole_norm = placement.group, spec.qk_norm == "projection"
+        self.eps, self.adjacent, self.window = spec.norm_eps, spec.rope_adjacent, window
+        cell = CacheBuffer((len(self.group.share(spec.num_kv_heads)), spec.head_dim), placement.cache_dtype)
         self.cache_layout = {"keys": cell, "values": cell}
         self.cache: dict[str, Tensor] = {}
 
@@ -54,9 +66,15 @@ class Attention(nn.Module):
         self, inputs: Normed, residual: Tensor, cos_sin: Tensor, batch: Batch, kept: Tensor | None
     ) -> Tensor:
         """All tokens write their KV, but only those in `kept`, if it is given, go on."""
-        keys, values = self.cache["keys"], self.cache["values"]
+        keys, values, qkv, means = self.cache["keys"], self.cache["values"], self.qkv(inputs), None
+        if self.whole_norm:
+            # The mean of the ranks' means, in which a KV head counts once however many ranks hold it.
+            k_width = keys.shape[2] * keys.shape[3]
+            means = self.group.sum(
+                mean_squares(qkv, qkv.shape[1] - 2 * k_width, k_width, 1 / self.group.size)
+            )
         queries = rotate_and_cache(
-            self.qkv(inputs), cos_sin, keys, values, batch.cells, self.q_norm, self.k_norm, self.eps
+            qkv, cos_sin, keys, values, batch.cells, self.q_norm, self.k_norm, self.eps, means, self.adjacent
         )
         attended = torch.empty_like(queries)
         for attend in batch.attends:
@@ -64,3 +82,9 @@ class Attention(nn.Module):
         if kept is not None:
             attended, residual = attended.index_select(0, kept), residual.index_select(0, kept)
         return self.output(attended.flatten(1), residual)
+
+
+def _norm_piece(name: str, heads: int, spec: ModelSpec, placement: Placement) -> Piece:
+    if spec.qk_norm == "head":
+        return Piece(name, (spec.head_dim,))
+    return Piece(name, (heads * spec.head_dim,), placement.group.share(heads, spec.head_dim))

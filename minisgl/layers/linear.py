@@ -1,44 +1,73 @@
 """Products with a weight. A column-parallel one feeds a row-parallel one, so a pair needs one sum."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from minisgl.layers.norm import Normed
-from minisgl.layers.weights import Piece, Placement
+from minisgl.layers.weights import Piece, Placement, Weight
+from minisgl_kernels.fp8_linear import fp8_linear
 from minisgl_kernels.linear import linear
+from minisgl_kernels.norm import Norm
 
 
-class ColumnParallelLinear(nn.Module):
+class Linear(nn.Module):
+    """Quantisation plugs in here, and no layer above knows of it."""
+
+    def __init__(self, weight: Weight, bias: Weight | None) -> None:
+        super().__init__()
+        self.weight: Tensor = weight
+        self.quantised, self.bias = weight.quantised, bias
+
+    def multiply(self, inputs: Tensor, **options: Any) -> Tensor:
+        if self.quantised:
+            return fp8_linear(inputs, self.quantised, self.bias, **options)
+        return linear(inputs, self.weight, self.bias, **options)
+
+
+class ReplicatedLinear(Linear):
+    """Every rank makes all the outputs."""
+
+    def __init__(
+        self, name: str, in_size: int, out_size: int, placement: Placement, quantisable: bool = True
+    ) -> None:
+        piece = Piece(f"{name}.weight", (out_size, in_size))
+        super().__init__(placement.matrix(piece) if quantisable else placement.weight(piece), None)
+
+    def forward(self, inputs: Tensor, norm: Norm | None = None) -> Tensor:
+        return self.multiply(inputs, norm=norm)
+
+
+class ColumnParallelLinear(Linear):
     """One product for several projections of the same input. Each rank makes its share of the outputs."""
 
     def __init__(
         self, heads: dict[str, int], head_size: int, in_size: int, bias: bool, placement: Placement
     ) -> None:
         """`heads` counts each projection's outputs, in the units that must stay together."""
-        super().__init__()
         parts = [(name, n * head_size, placement.group.share(n, head_size)) for name, n in heads.items()]
-        self.weight: Tensor = placement.weight(
-            *(Piece(f"{name}.weight", (size, in_size), share) for name, size, share in parts)
-        )
+        weights = [Piece(f"{name}.weight", (size, in_size), share) for name, size, share in parts]
         biases = [Piece(f"{name}.bias", (size,), share) for name, size, share in parts]
-        self.bias = placement.weight(*biases) if bias else None
+        super().__init__(placement.matrix(*weights), placement.weight(*biases) if bias else None)
 
     def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
-        return linear(inputs.hidden, self.weight, self.bias, inputs.norm, gated)
+        return self.multiply(inputs.hidden, norm=inputs.norm, gated=gated)
 
 
-class RowParallelLinear(nn.Module):
+class RowParallelLinear(Linear):
     """Each rank takes its share of the inputs, and the ranks' products are added up."""
 
     def __init__(self, name: str, in_size: int, out_size: int, bias: bool, placement: Placement) -> None:
-        super().__init__()
-        self.group = group = placement.group
-        self.weight: Tensor = placement.weight(
-            Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1)
+        group = placement.group
+        super().__init__(
+            placement.matrix(Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1)),
+            placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None,
         )
-        self.bias = placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None
+        self.group = group
 
     def forward(self, inputs: Tensor, residual: Tensor) -> Tensor:
+        return self.group.sum(self.add_share(inputs, residual))
+
+    def add_share(self, inputs: Tensor, residual: Tensor) -> Tensor:
         """Adds to `residual` in place. Only the first rank keeps what was there, so the sum has it once."""
-        return self.group.sum(
-            linear(inputs, self.weight, self.bias, out=residual, accumulate=not self.group.rank)
-        )
+        return self.multiply(inputs, out=residual, accumulate=not self.group.rank)

@@ -14,7 +14,7 @@ class Rope(nn.Module):
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         super().__init__()
-        exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32, device="cpu") / spec.head_dim
+        exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32, device="cpu") / spec.rotary_size
         frequencies = 1 / spec.rope_theta**exponents
         if scaling := spec.rope_scaling:
             stretched = _stretched_share(spec, frequencies)
@@ -43,7 +43,7 @@ def _stretched_share(spec: ModelSpec, frequencies: Tensor) -> Tensor:
             )
             if yarn.truncate:
                 first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, spec.head_dim - 1)
+            first, last = max(first, 0), min(last, spec.rotary_size - 1)
             indices = torch.arange(len(frequencies), device=frequencies.device)
             return ((indices - first) / (last - first or 1e-3)).clamp(0, 1)
     raise AssertionError(spec.rope_scaling)

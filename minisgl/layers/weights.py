@@ -1,12 +1,16 @@
 """How a parameter declares where it comes from."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from minisgl.distributed.group import Group
+from minisgl_kernels.quantised import FP8, Quantised
 
 
 @dataclass(frozen=True)
@@ -17,8 +21,9 @@ class Piece:
     shape: tuple[int, ...]
     share: range | None = None
     axis: int = 0
+    quantisable: bool = False
 
-    @property
+    @cached_property
     def held(self) -> tuple[slice, ...]:
         """The index of this rank's part."""
         return tuple(
@@ -33,10 +38,22 @@ class Piece:
         return tuple(part.stop - part.start for part in self.held)
 
 
+class Format(NamedTuple):
+    """How a matrix is quantised."""
+
+    dtype: torch.dtype  # int8 stands for pairs of 4-bit numbers
+    block: tuple[int, int]  # the lines and columns that share a scale
+
+
 class Weight(nn.Parameter):
     """Its pieces lie one after another along the first axis, so that one product serves them all."""
 
     pieces: tuple[Piece, ...]
+    quantised: Quantised | None = None  # itself, with its scales
+
+    @property
+    def total_bytes(self) -> int:
+        return self.nbytes + (self.quantised.scales.nbytes if self.quantised else 0)
 
 
 @dataclass(frozen=True)
@@ -47,18 +64,55 @@ class Placement:
     dtype: torch.dtype
     group: Group = field(default_factory=Group)
     fused_moe: bool = False
+    fp8_cache: bool = False
+    format_of: Callable[[str], Format | None] | None = None  # by a tensor's name; without it, all are floats
 
-    def weight(self, *pieces: Piece) -> Weight:
-        shape = (sum(piece.held_shape[0] for piece in pieces), *pieces[0].held_shape[1:])
-        weight = Weight(torch.empty(shape, dtype=self.dtype, device=self.device), requires_grad=False)
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else self.dtype
+
+    def weight(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Weight:
+        *shape, depth = (sum(piece.held_shape[0] for piece in pieces), *pieces[0].held_shape[1:])
+        depth = depth // 2 if dtype == torch.int8 else depth
+        weight = Weight(torch.empty(*shape, depth, dtype=dtype or self.dtype, device=self.device), False)
         weight.pieces = pieces
         return weight
 
-
-def pieces_of(model: nn.Module) -> Iterator[tuple[Piece, Tensor]]:
-    """Each checkpoint tensor that the model needs, and the memory that this rank's part goes into."""
-    for weight in model.parameters():
-        assert isinstance(weight, Weight)
-        yield from zip(
-            weight.pieces, weight.data.split([piece.held_shape[0] for piece in weight.pieces]), strict=True
+    def matrix(self, *given: Piece) -> Weight:
+        """A weight that stays quantised, if all its pieces are, and in the same way."""
+        pieces = [replace(piece, quantisable=True) for piece in given]
+        format, *others = {self.format_of and self.format_of(piece.name) for piece in pieces}
+        if not format or others:
+            return self.weight(*pieces)
+        # The largest blocks that neither a share's edge nor a stored block's edge cuts through.
+        scale_lines, group = (
+            math.gcd(
+                size, *(edge for piece in pieces for edge in (piece.held[axis].start, piece.held[axis].stop))
+            )
+            for axis, size in enumerate(format.block)
         )
+        if format.dtype == torch.int8 and group % 2:  # the share would split a byte
+            return self.weight(*pieces)
+        weight = self.weight(*pieces, dtype=format.dtype)
+        scales = weight.new_empty(
+            len(weight) // scale_lines, pieces[0].held_shape[1] // group, dtype=torch.float32
+        )
+        weight.quantised = Quantised(weight.data, scales, scale_lines, group)
+        return weight
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    return cast(list[Weight], list(model.parameters()))
+
+
+def pieces_of(model: nn.Module) -> Iterator[tuple[Piece, Tensor | Quantised]]:
+    """Each checkpoint tensor that the model needs, and the memory that this rank's part goes into."""
+    for weight in weights_of(model):
+        sizes = [piece.held_shape[0] for piece in weight.pieces]
+        parts: Sequence[Tensor | Quantised] = weight.data.split(sizes)
+        if whole := weight.quantised:
+            scales = whole.scales.split([size // whole.scale_lines for size in sizes])
+            parts = [
+                Quantised(*pair, *whole[2:]) for pair in zip(weight.data.split(sizes), scales, strict=True)
+            ]
+        yield from zip(weight.pieces, parts, strict=True)

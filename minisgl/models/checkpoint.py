@@ -9,7 +9,7 @@ import msgspec
 
 from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
-from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
 from minisgl.models import huggingface_source, modelscope_source
 from minisgl.models.families import model_spec
 from minisgl.models.folder import SMALL_FILES, TOKENIZER_FILES, has_tokenizer, read_json, weight_files
@@ -112,7 +112,19 @@ def _runnable_spec(hf_config: dict[str, Any], config: Config) -> ModelSpec:
             f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads evenly; "
             f"it takes {', '.join(map(str, spec.rank_counts))}"
         )
-    return spec
+    return msgspec.structs.replace(spec, quantisation=_quantisation(spec, config))
+
+
+def _quantisation(spec: ModelSpec, config: Config) -> Quantisation | None:
+    stored, wanted = spec.quantisation, config.quantization
+    if not wanted or (stored and stored.method == wanted):
+        return stored
+    if wanted == "fp8" and not stored:
+        return Quantisation("fp8", on_load=True)
+    if wanted == "w4afp8" and spec.experts and config.dummy_weight:
+        return Quantisation("w4afp8")
+    found = stored.method if stored else "not quantised"
+    raise StartupError(f"--quantization {wanted} does not match the checkpoint, which is {found}")
 
 
 def _needed_weights(folder: Path, config: Config) -> list[str]:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.attention import Attention
 from minisgl.layers.batch import Batch
+from minisgl.layers.latent_attention import LatentAttention
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.norm import Normed, RMSNorm
@@ -20,14 +21,18 @@ class Block(nn.Module):
         super().__init__()
         name = f"model.layers.{index}"
         self.attention_norm = RMSNorm(f"{name}.input_layernorm", spec.hidden_size, spec.norm_eps, placement)
-        self.attention = Attention(f"{name}.self_attn", spec, spec.windows[index], placement)
+        self.attention = (
+            LatentAttention(f"{name}.self_attn", spec, spec.latent, index, placement)
+            if spec.latent
+            else Attention(f"{name}.self_attn", spec, spec.windows[index], placement)
+        )
         self.mlp_norm = RMSNorm(
             f"{name}.post_attention_layernorm", spec.hidden_size, spec.norm_eps, placement
         )
         self.mlp = (
             MixtureOfExperts(f"{name}.mlp", spec.hidden_size, spec.experts, placement)
             if spec.experts and index in spec.experts.layers
-            else GatedMLP(f"{name}.mlp", spec, placement)
+            else GatedMLP(f"{name}.mlp", spec.hidden_size, spec.mlp_size, spec.mlp_bias, placement)
         )
 
     def forward(self, hidden: Tensor, cos_sin: Tensor, batch: Batch, kept: Tensor | None) -> Tensor:
@@ -38,6 +43,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         super().__init__()
+        self.spec = spec
         self.embedding = VocabularyMatrix(EMBEDDING, spec, placement)
         self.rope = Rope(spec, placement.device)
         self.blocks = nn.ModuleList(Block(spec, index, placement) for index in range(spec.num_layers))
@@ -54,5 +60,5 @@ class Decoder(nn.Module):
         hidden = last(hidden, cos_sin, batch, kept=batch.sampled)
         return self.norm(hidden)
 
-    def attention_layers(self) -> list[Attention]:
-        return [module for module in self.modules() if isinstance(module, Attention)]
+    def attention_layers(self) -> list[Attention | LatentAttention]:
+        return [module for module in self.modules() if isinstance(module, Attention | LatentAttention)]

@@ -2,22 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 import msgspec
 
 from minisgl.core import StartupError
-from minisgl.core.model_spec import ModelSpec, RopeScaling, YarnScaling
-
-HFConfig = dict[str, Any]
-Fields = dict[str, Any]  # of a ModelSpec
-
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+from minisgl.core.model_spec import ModelSpec
+from minisgl.models.hf_config import Fields, HFConfig, common_fields, count_of, windows_of
 
 
 def _llama(config: HFConfig) -> Fields:
     bias = bool(config.get("attention_bias"))
-    return _common({"max_position_embeddings": 2048} | config) | {
+    return common_fields({"max_position_embeddings": 2048} | config) | {
         "qkv_bias": bias,
         "output_bias": bias,
         "mlp_bias": bool(config.get("mlp_bias")),
@@ -26,40 +21,107 @@ def _llama(config: HFConfig) -> Fields:
 
 def _mistral(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096} | config
-    return _common(config) | {"windows": _windows(config, config["sliding_window"], first_layer=0)}
+    return common_fields(config) | {"windows": windows_of(config, config["sliding_window"], first_layer=0)}
 
 
 def _qwen2(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28} | config
     window = config["sliding_window"] if config.get("use_sliding_window") else None
-    return _common(config) | {
+    return common_fields(config) | {
         "qkv_bias": True,
-        "windows": _windows(config, window, config["max_window_layers"]),
+        "windows": windows_of(config, window, config["max_window_layers"]),
     }
 
 
 def _qwen3(config: HFConfig) -> Fields:
     bias = bool(config.get("attention_bias"))
-    return _qwen2({"head_dim": 128} | config) | {"qkv_bias": bias, "output_bias": bias, "qk_norm": True}
+    return _qwen2({"head_dim": 128} | config) | {"qkv_bias": bias, "output_bias": bias, "qk_norm": "head"}
 
 
 def _qwen3_moe(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096} | config
     # transformers 5 saves the count under another name.
-    count = _count(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
-    per_token = _count(config, "num_experts_per_tok", 8)
-    if per_token > count:
-        raise StartupError(f"config.json: num_experts_per_tok is {per_token}, but there are {count} experts")
-    step, dense = _count(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-    layers = range(step - 1, _count(config, "num_hidden_layers"), step)
+    count = count_of(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
+    step, dense = count_of(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    layers = range(step - 1, count_of(config, "num_hidden_layers"), step)
     return _qwen3({"head_dim": None} | config | {"max_window_layers": 0}) | {
         "experts": {
             "count": count,
-            "per_token": per_token,
-            "mlp_size": _count(config, "moe_intermediate_size"),
+            "per_token": count_of(config, "num_experts_per_tok", 8),
+            "mlp_size": count_of(config, "moe_intermediate_size"),
             "renormalise": bool(config.get("norm_topk_prob")),
             "layers": [layer for layer in layers if layer not in dense],
         }
+    }
+
+
+def _minimax_m2(config: HFConfig) -> Fields:
+    config = {"max_position_embeddings": 196608, "rope_theta": 5e6, "head_dim": 128} | config
+    fields = common_fields(config)
+    # Published configs give the size, and transformers saves a share.
+    share = (config.get("rope_parameters") or {}).get("partial_rotary_factor") or config.get(
+        "partial_rotary_factor"
+    )
+    rotary_size = (
+        int(share * fields["head_dim"]) if share else count_of(config, "rotary_dim", fields["head_dim"])
+    )
+    return fields | {
+        "rotary_size": rotary_size,
+        "qk_norm": "projection",
+        "experts": {
+            "count": count_of(config, "num_local_experts"),
+            "per_token": count_of(config, "num_experts_per_tok", 8),
+            "mlp_size": fields["mlp_size"],
+            "renormalise": True,
+            "sigmoid": True,
+            "layers": list(range(fields["num_layers"])),
+        },
+        "renames": [
+            ("mlp.gate.e_score", "mlp.e_score"),
+            (".mlp.", ".block_sparse_moe."),
+            *zip(("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), strict=True),
+        ],
+    }
+
+
+def _glm_moe_dsa(config: HFConfig) -> Fields:
+    rotary_size, layers = count_of(config, "qk_rope_head_dim"), range(count_of(config, "num_hidden_layers"))
+    fields = common_fields({"max_position_embeddings": 202752, "rms_norm_eps": 1e-5} | config)
+    if fields["rope_scaling"] or config.get("attention_bias") or count_of(config, "n_group", 1) > 1:
+        raise StartupError("config.json: GLM with rope scaling, attention_bias or n_group is not supported")
+    dense = config.get("first_k_dense_replace", 3)
+    mlp_kinds = config.get("mlp_layer_types") or ["dense" if layer < dense else "sparse" for layer in layers]
+    period, offset = count_of(config, "index_topk_freq", 1), config.get("index_skip_topk_offset", 2)
+    indexers = config.get("indexer_types") or config.get("index_topk_pattern")
+    indexers = indexers or ["S" if max(layer - offset + 1, 0) % period else "F" for layer in layers]
+    if min(len(mlp_kinds), len(indexers)) < len(layers) or indexers[0] not in ("F", "full"):
+        raise StartupError(
+            "config.json: mlp_layer_types and indexer_types must cover all layers, and start with an indexer"
+        )
+    mlp_size = count_of(config, "moe_intermediate_size")
+    return fields | {
+        "num_kv_heads": 1,  # the latent, of which each rank has a copy
+        "head_dim": count_of(config, "qk_nope_head_dim") + rotary_size,
+        "rotary_size": rotary_size,
+        "latent": {
+            "rank": count_of(config, "kv_lora_rank"),
+            "query_rank": count_of(config, "q_lora_rank"),
+            "value_size": count_of(config, "v_head_dim"),
+            "index_heads": count_of(config, "index_n_heads", 32),
+            "index_size": count_of(config, "index_head_dim", 128),
+            "index_top": count_of(config, "index_topk", 2048),
+            "indexer_layers": [layer for layer in layers if indexers[layer] in ("F", "full")],
+        },
+        "experts": {
+            "count": count_of(config, "n_routed_experts"),
+            "per_token": count_of(config, "num_experts_per_tok", 8),
+            "mlp_size": mlp_size,
+            "renormalise": bool(config.get("norm_topk_prob", True)),
+            "sigmoid": True,
+            "scale": config.get("routed_scaling_factor", 2.5),
+            "shared_size": mlp_size * config.get("n_shared_experts", 1),
+            "layers": [layer for layer in layers if mlp_kinds[layer] == "sparse"],
+        },
     }
 
 
@@ -70,6 +132,8 @@ FAMILIES: Mapping[str, Callable[[HFConfig], Fields]] = MappingProxyType(
         "Qwen2ForCausalLM": _qwen2,
         "Qwen3ForCausalLM": _qwen3,
         "Qwen3MoeForCausalLM": _qwen3_moe,
+        "MiniMaxM2ForCausalLM": _minimax_m2,
+        "GlmMoeDsaForCausalLM": _glm_moe_dsa,
     }
 )
 
@@ -80,8 +144,6 @@ def model_spec(config: HFConfig) -> ModelSpec:
     family = next((family for name, family in FAMILIES.items() if name in named), None)
     if family is None:
         raise StartupError(f"config.json: unknown architecture {named}; minisgl runs {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config; quantised checkpoints are not supported")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise StartupError(f"config.json: hidden_act {config['hidden_act']!r} is not supported; only silu is")
     try:
@@ -95,59 +157,12 @@ def model_spec(config: HFConfig) -> ModelSpec:
             "config.json: num_key_value_heads must divide num_attention_heads, head_dim must be even, "
             "and layer_types must have num_hidden_layers entries"
         )
+    if spec.rotary_size % 2 or not 0 < spec.rotary_size <= spec.head_dim:
+        raise StartupError(
+            f"config.json: {spec.rotary_size} of a head's {spec.head_dim} dimensions can't rotate"
+        )
+    if (experts := spec.experts) and experts.per_token > experts.count:
+        raise StartupError(
+            f"config.json: num_experts_per_tok is {experts.per_token}, but there are {experts.count} experts"
+        )
     return spec
-
-
-def _common(config: HFConfig) -> Fields:
-    heads, layers = _count(config, "num_attention_heads"), _count(config, "num_hidden_layers")
-    hidden, positions = _count(config, "hidden_size"), _count(config, "max_position_embeddings")
-    theta, scaling = _rope(config)
-    if isinstance(scaling, YarnScaling):
-        # Model cards say to add YaRN to the config, and leave max_position_embeddings as it was.
-        positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))
-    return {
-        "vocab_size": _count(config, "vocab_size"),
-        "hidden_size": hidden,
-        "mlp_size": _count(config, "intermediate_size"),
-        "num_layers": layers,
-        "num_heads": heads,
-        "num_kv_heads": _count(config, "num_key_value_heads", heads),
-        "head_dim": _count(config, "head_dim", hidden // heads),
-        "max_positions": positions,
-        "norm_eps": config.get("rms_norm_eps", 1e-6),
-        "rope_theta": theta,
-        "rope_scaling": scaling,
-        "tied_embeddings": bool(config.get("tie_word_embeddings")),
-        "stored_dtype": config.get("dtype") or config.get("torch_dtype"),
-        "windows": [None] * layers,
-    }
-
-
-def _count(config: HFConfig, key: str, default: int | None = None) -> int:
-    value = config[key] if default is None else config.get(key) or default
-    if not isinstance(value, int | float) or value < 1 or value % 1:
-        raise StartupError(f"config.json: {key} must be a positive integer; got {value!r}")
-    return int(value)
-
-
-def _windows(config: HFConfig, window: int | None, first_layer: int) -> list[int | None]:
-    if kinds := config.get("layer_types"):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
-    return [window if layer >= first_layer else None for layer in range(_count(config, "num_hidden_layers"))]
-
-
-def _rope(config: HFConfig) -> tuple[float, RopeScaling | None]:
-    """transformers 5 nests everything in `rope_parameters`; older configs spread it over two keys."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
-    theta = rope.get("rope_theta") or config.get("rope_theta") or 10000.0
-    kind = rope.setdefault("rope_type", rope.get("type", "default"))
-    if kind not in _ROPE_TYPES:
-        raise StartupError(f"config.json: unknown rope type {kind!r}; minisgl knows {', '.join(_ROPE_TYPES)}")
-    if kind == "default":
-        return theta, None
-    positions, original = config["max_position_embeddings"], "original_max_position_embeddings"
-    rope[original] = config.get(original) or rope.get(original, positions)
-    if kind == "yarn":
-        rope.setdefault("factor", positions / rope[original])
-    return theta, msgspec.convert(rope, RopeScaling, strict=False)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
+from minisgl.layers.linear import Linear
 from minisgl.models.decoder import Decoder
 
 _TYPICAL_ROWS = 16
@@ -14,7 +14,7 @@ def prepack(model: Decoder) -> None:
     if not _can_pack(model.head.weight.dtype):
         return
     for layer in model.modules():
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+        if isinstance(layer, Linear):
             packed = _packed(layer.weight)
             del layer.weight  # a parameter can't change its layout
             layer.weight = packed

@@ -1,5 +1,8 @@
 """Which device and dtype to use, and how data gets there without the host waiting."""
 
+import functools
+import logging
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +12,12 @@ from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import Placement
+from minisgl.models.quantised_tensors import format_of
+from minisgl.models.weight_files import WeightFiles
+
+logger = logging.getLogger(__name__)
+
+_FIRST_WITH_FP8 = (8, 9)  # Ada
 
 
 def choose_device(config: Config, spec: ModelSpec, rank: int) -> torch.device:
@@ -30,19 +39,39 @@ def choose_device(config: Config, spec: ModelSpec, rank: int) -> torch.device:
     return torch.device("cuda", config.gpus[rank])
 
 
-def choose_placement(config: Config, spec: ModelSpec, group: Group) -> Placement:
-    device = choose_device(config, spec, group.rank)
-    on_gpu = device.type == "cuda"
+def choose_placement(
+    config: Config, spec: ModelSpec, group: Group, files: WeightFiles | None = None
+) -> Placement:
+    """--gpu-memory-gib stands for a card like an H100, which this machine need not have."""
+    imagined = bool(config.gpu_memory_gib)
+    device = torch.device("meta") if imagined else choose_device(config, spec, group.rank)
+    on_gpu = device.type != "cpu"
     if config.moe_backend == "fused" and not on_gpu:
         raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
-    dtype = choose_dtype(config, spec, on_gpu, _has_fast_bfloat16(device))
-    return Placement(device, dtype, group, fused_moe=on_gpu and config.moe_backend != "torch")
+    has_fp8 = imagined or (on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8)
+    fp8_cache = config.kv_cache_dtype != "auto"
+    if on_gpu and fp8_cache and not has_fp8:
+        raise StartupError(
+            f"--kv-cache-dtype {config.kv_cache_dtype} needs an Ada or Hopper GPU, or a newer one"
+        )
+    if spec.quantisation and not has_fp8:
+        logger.warning("This device has no FP8, so quantised weights are widened, and save no memory")
+    return Placement(
+        device,
+        _choose_dtype(config, spec, on_gpu, imagined or _has_fast_bfloat16(device)),
+        group,
+        fused_moe=on_gpu and config.moe_backend != "torch",
+        fp8_cache=fp8_cache,
+        format_of=functools.partial(format_of, quantisation=spec.quantisation, files=files)
+        if has_fp8
+        else None,
+    )
 
 
-def choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: bool) -> torch.dtype:
+def _choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: bool) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
-    if spec.stored_dtype == "bfloat16" and has_bfloat16:
+    if (spec.stored_dtype == "bfloat16" or (spec.quantisation and not spec.stored_dtype)) and has_bfloat16:
         return torch.bfloat16
     return torch.float16 if on_gpu else torch.float32
 

@@ -13,8 +13,9 @@ from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.core.plan import Capacity
-from minisgl.layers.weights import Placement
+from minisgl.layers.weights import Placement, weights_of
 from minisgl.models.decoder import Decoder
+from minisgl_kernels.indexer import SCRATCH_SCORES
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
 _CPU_STEP_PRODUCTS = 2**38  # some seconds on a laptop, so that a long prompt is not taken for a stuck step
 MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
+_CONTEXT_BYTES = GIB * 6 // 10  # what CUDA takes of a card before we can measure
 _WORKSPACE_BYTES = GIB // 2  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
 
 
@@ -59,6 +61,8 @@ class MemoryPlan:
 def measure_budget(config: Config, placement: Placement) -> Budget:
     """The least that any rank has. Ranks on one card, or on a CPU, take equal parts."""
     group = placement.group
+    if config.gpu_memory_gib:
+        return Budget(max(1, int(config.gpu_memory_gib * GIB) - _CONTEXT_BYTES), on_gpu=True)
     if placement.device.type != "cuda":
         return Budget(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // group.size, on_gpu=False)
     torch.cuda.empty_cache()
@@ -82,7 +86,7 @@ def plan_memory(
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
 
-    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    weight_bytes = sum(weight.total_bytes for weight in weights_of(model))
     if not on_gpu and spec.tied_embeddings:
         weight_bytes += model.head.weight.nbytes  # its packed copy
     token_bytes = sum(
@@ -93,6 +97,9 @@ def plan_memory(
     table_width = -(-min(context, memory // token_bytes) // page_size)
     graph_tokens = max(graph_rows, mixed_tokens) if graph_rows else 0
     scratch_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
+    scratch_bytes = token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
+    scratch_bytes *= 1 + placement.dtype.itemsize if placement.fp8_cache else 1  # the copy is widened
+    index_bytes = 4 * max(SCRATCH_SCORES, context) if spec.latent else 0
     token_activation_bytes = _activation_bytes(spec, placement)
     logit_bytes = logprob_bytes = 4 * max(slots, MIN_LOGIT_ROWS) * spec.vocab_size
     gathered_logit_bytes = 5 * logit_bytes // 2 if placement.group.size > 1 else 0
@@ -103,9 +110,10 @@ def plan_memory(
         "activations": token_activation_bytes * (prefill_tokens + slots)
         + gathered_logit_bytes
         + logprob_bytes,
-        "graphs": token_activation_bytes * graph_tokens + gathered_logit_bytes if graph_rows else 0,
-        "workspaces": token_bytes // spec.num_layers * min(scratch_tokens, memory // token_bytes)
-        + (_WORKSPACE_BYTES if on_gpu else 0),
+        "graphs": token_activation_bytes * graph_tokens + gathered_logit_bytes + index_bytes
+        if graph_rows
+        else 0,
+        "workspaces": scratch_bytes + index_bytes + (_WORKSPACE_BYTES if on_gpu else 0),
     }
     fixed_bytes = sum(parts.values())
 
@@ -178,6 +186,13 @@ def _activation_bytes(spec: ModelSpec, placement: Placement) -> int:
     if experts := spec.experts:
         shared += experts.per_token * experts.mlp_size
         whole += experts.per_token * spec.hidden_size + 3 * experts.count
+        if experts.sigmoid:
+            whole += 2 * spec.hidden_size  # the router's inputs, in float32
+    if latent := spec.latent:
+        shared += 2 * spec.num_heads * latent.rank
+        whole += 3 * latent.query_rank + latent.index_heads * latent.index_size + 4 * latent.index_top
+    if placement.format_of and spec.quantisation:  # inputs in FP8, and products that can't be added in place
+        shared, whole = shared + spec.mlp_size // 2, whole + 2 * spec.hidden_size
     return (whole + shared // placement.group.size) * placement.dtype.itemsize + 4 * spec.head_dim
 
 

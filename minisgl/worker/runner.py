@@ -46,11 +46,12 @@ class Runner:
         rows = PagedRows(tables.page_table, columns.slots, columns.lengths, columns.starts)
         inputs = gather_inputs(columns.tokens, tables.newest, rows, tables.page_size)
         attends = []
-        if size.decodes:
+        if size.decodes and not self.model.spec.latent:
             attends.append(self.backends.decode.plan_decode(self.decode_rows(step)))
-        if size.prefills:
+        if size.prefills and not self.model.spec.latent:
             attends.append(self.backends.prefill.plan_prefill(self._rows(step, size.decodes, size.prefills)))
-        return self.model(Batch(*inputs, attends, kept))
+        longest = tables.page_table.shape[1] * tables.page_size if step.in_graph else max(step.host.lengths)
+        return self.model(Batch(*inputs, attends, kept, rows, longest))
 
     def decode_rows(self, step: Step) -> Rows:
         columns = step.device

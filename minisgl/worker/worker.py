@@ -1,6 +1,5 @@
 """One device's model, cache and tables, behind `submit` and `collect`."""
 
-import dataclasses
 import logging
 from collections import deque
 from typing import NamedTuple
@@ -8,22 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
 from minisgl.console import progress
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
 from minisgl.distributed.group import Group
-from minisgl.layers.attention import attention_shape
 from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Decoder
-from minisgl.models.loader import WeightFiles, fill_at_random
+from minisgl.models.loader import fill_at_random, load_weights, untie_if_different
 from minisgl.models.prepacking import prepack
-from minisgl.worker.device import choose_placement, upload
+from minisgl.models.weight_files import WeightFiles
+from minisgl.worker.device import upload
+from minisgl.worker.dry_run import decide
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
-from minisgl.worker.memory import MIN_LOGIT_ROWS, allocate_cache, measure_budget, plan_memory
+from minisgl.worker.memory import MIN_LOGIT_ROWS, allocate_cache
 from minisgl.worker.runner import Runner, Step
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
@@ -55,22 +54,11 @@ class Worker:
 
     @torch.inference_mode()
     def __init__(self, config: Config, checkpoint: Checkpoint, group: Group) -> None:
-        files = WeightFiles(checkpoint)
-        spec = files.spec(group)
-        placement = choose_placement(config, spec, group)
+        files = None if config.dummy_weight else WeightFiles(checkpoint)
+        spec = untie_if_different(checkpoint.spec, files, group) if files else checkpoint.spec
+        placement, backends, self.memory = decide(config, spec, group, files)
+        prefill, decode, _ = backends
         self.device = placement.device
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
-        # Everything that can be refused is refused here, before the slow part.
-        weightless = Decoder(spec, dataclasses.replace(placement, device=torch.device("meta")))
-        if not config.dummy_weight:
-            files.check(weightless)
-        shape = attention_shape(spec, placement, config.max_running_requests)
-        prefill, decode, _ = backends = choose_backends(config, shape)
-        self.memory = plan_memory(
-            config, spec, weightless, placement, backends, measure_budget(config, placement)
-        )
         self.capacity = capacity = self.memory.capacity
         self.chosen_flags: dict[str, str | int] = {
             "device": self.device.type,
@@ -85,10 +73,11 @@ class Worker:
         logger.info("Memory:\n%s", self.memory)
 
         self.model = Decoder(spec, placement)
-        if config.dummy_weight:
-            fill_at_random(self.model, self.device)
+        if files:
+            load_weights(self.model, files, spec.quantisation)
         else:
-            files.load(self.model)
+            fill_at_random(self.model, self.device)
+        torch.cuda.empty_cache()  # of what quantising needed
         if self.device.type == "cpu":
             prepack(self.model)
         allocate_cache(self.model, capacity, self.device)

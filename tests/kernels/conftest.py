@@ -3,8 +3,9 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def seeded_on_the_best_device():
+def seeded_on_the_best_device(request):
     pytest.importorskip("triton")
+    request.getfixturevalue("exact_fp8_rounding")
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         yield

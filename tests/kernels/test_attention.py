@@ -5,6 +5,7 @@ import torch
 
 from minisgl_kernels.decode import SharedPrefixes, decode_attention, schedule_decode
 from minisgl_kernels.prefill import prefill_attention
+from minisgl_kernels.quantised import FP8
 from minisgl_kernels.rows import cells_of
 from tests.kernels.twins import assert_close, ints, scattered_rows, twins
 
@@ -15,7 +16,18 @@ shapes = pytest.mark.parametrize(
 
 
 def check(
-    dtype, counts, lengths, heads, kv_heads, dim, page_size, window, first_row=0, attend=None, groups=()
+    dtype,
+    counts,
+    lengths,
+    heads,
+    kv_heads,
+    dim,
+    page_size,
+    window,
+    first_row=0,
+    attend=None,
+    groups=(),
+    fp8=False,
 ):
     rows, num_pages = scattered_rows(counts, lengths, page_size)
     for shared, (leader, *others) in groups:
@@ -28,7 +40,7 @@ def check(
     for slot, length in zip(rows.slots, lengths, strict=True):
         cells = cells_of(rows.page_table, slot, torch.arange(length), page_size)
         caches[:, cells] = torch.randn(2, length, kv_heads, dim, dtype=dtype)
-    keys, values = caches.view(2, num_pages, page_size, kv_heads, dim)
+    keys, values = caches.to(FP8 if fp8 else dtype).view(2, num_pages, page_size, kv_heads, dim)
     queries = 2 * torch.randn(sum(counts) + 3, heads, dim, dtype=dtype)
     rows = type(rows)(rows.page_table, *(column[first_row:] for column in rows[1:]))
 
@@ -39,7 +51,7 @@ def check(
     assert_close(actual, expected)
 
 
-def check_decode(dtype, lengths, *shape, stretches=5, groups=()):
+def check_decode(dtype, lengths, *shape, stretches=5, groups=(), fp8=False):
     shared = None
     if groups:
         members = [row for _, rows in groups for row in rows]
@@ -57,7 +69,9 @@ def check_decode(dtype, lengths, *shape, stretches=5, groups=()):
         assert [part.tolist() for part in schedule] == [part.tolist() for part in expected]
         twins(decode_attention)[1](queries, keys, values, out, rows, window, schedule, shared)
 
-    check(dtype, [min(length, 1) for length in lengths], lengths, *shape, attend=attend, groups=groups)
+    check(
+        dtype, [min(length, 1) for length in lengths], lengths, *shape, attend=attend, groups=groups, fp8=fp8
+    )
 
 
 @shapes
@@ -90,6 +104,11 @@ def test_decode_with_shared_prefixes(dtype, heads, kv_heads, dim, page_size):
     )
 
 
+def test_an_fp8_cache_is_read_as_exactly_as_its_floats(dtype):
+    check(dtype, [20, 3], [70, 3], 4, 2, 32, 16, None, fp8=True)
+    check_decode(dtype, [70, 65, 1], 4, 2, 32, 16, None, groups=[(64, [0, 1])], fp8=True)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 def test_sizes_that_fill_a_gpu():
     shape = (32, 8, 128, 16, None)
@@ -98,3 +117,6 @@ def test_sizes_that_fill_a_gpu():
     lengths = torch.randint(2049, 2500, (100,)).tolist()
     check_decode(torch.bfloat16, lengths, *shape, stretches=66, groups=[(2048, list(range(90)))])
     check(torch.bfloat16, [4000, 300, 1], [4000, 9000, 77], *shape)
+    check_decode(torch.bfloat16, [130_000, 5], *shape, stretches=16, fp8=True)
+    check_decode(torch.bfloat16, lengths, *shape, stretches=66, fp8=True)
+    check(torch.bfloat16, [2000], [130_000], *shape, fp8=True)

@@ -3,7 +3,8 @@ import torch
 
 from minisgl_kernels.activation import silu_and_multiply
 from minisgl_kernels.norm import rms_norm
-from minisgl_kernels.rope import rope_table, rotate_and_cache
+from minisgl_kernels.quantised import FP8
+from minisgl_kernels.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.rows import gather_inputs
 from tests.kernels.twins import assert_close, scattered_rows, twins
 
@@ -41,6 +42,27 @@ def test_rotate_and_cache(dtype, heads, kv_heads, dim, normed):
         results.append((rotate(qkv, cos_sin, keys, values, cells, *norms, 1e-6), keys, values))
     for expected, actual in zip(*results, strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("rotating", "adjacent"), [(4, False), (12, False), (12, True), (4, True)])
+def test_whole_norms_and_partial_or_adjacent_rope(dtype, rotating, adjacent):
+    qkv, cos_sin = torch.randn(3, 10 * 24, dtype=dtype), torch.randn(3, 2, rotating)
+    norms, cells = [torch.randn(heads * 24, dtype=dtype) for heads in (6, 2)], torch.randperm(4).int()[:3]
+    results = []
+    for measure, rotate in zip(twins(mean_squares), twins(rotate_and_cache), strict=True):
+        means, (keys, values) = measure(qkv, 6 * 24, 2 * 24, 0.5), torch.ones(2, 1, 4, 2, 24, dtype=dtype)
+        queries = rotate(qkv, cos_sin, keys, values, cells, *norms, 1e-6, means, adjacent)
+        results.append((means, queries, keys, values))
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+def test_an_fp8_cache_saturates():
+    qkv, cos_sin = torch.tensor([[1.0, 1, 3000, -0.5, 2, -9000]]), torch.tensor([[[1.0], [0.0]]])
+    for rotate in twins(rotate_and_cache):
+        keys, values = torch.zeros(2, 1, 1, 1, 2).to(FP8)
+        rotate(qkv, cos_sin, keys, values, torch.zeros(1, dtype=torch.int32))
+        assert [cache.float().flatten().tolist() for cache in (keys, values)] == [[448, -0.5], [2, -448]]
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16])

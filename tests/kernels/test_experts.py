@@ -14,9 +14,17 @@ def test_route(experts, per_token, renormalise):
     assert_close(actual[1], expected[1])
 
 
-def test_rows_of_garbage_still_choose_distinct_experts():
+def test_route_by_sigmoids_and_a_bias():
+    logits, bias = 3 * torch.randn(4, 6), torch.randn(6)
+    expected, actual = (twin(logits, 3, True, bias, 2.5) for twin in twins(route))
+    assert torch.equal(actual[0], expected[0])
+    assert_close(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_rows_of_garbage_still_choose_distinct_experts(biased):
     logits = torch.tensor([[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, torch.nan, 0, 0, 0, 0]])
-    choices, _ = twins(route)[1](logits, 4, True)
+    choices, _ = twins(route)[1](logits, 4, True, torch.zeros(6) if biased else None)
     assert all(len(set(row)) == 4 and set(row) <= set(range(6)) for row in choices.tolist())
 
 

@@ -1,0 +1,24 @@
+import inspect
+
+from torch import Tensor
+
+from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.linear import linear
+from minisgl_kernels.norm import Norm
+from minisgl_kernels.quantised import Quantised, dequantise
+
+
+@with_triton_twin
+def fp8_linear(
+    inputs: Tensor,
+    weight: Quantised,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    gated: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """As `linear`. Given more than one row, the Triton twin rounds the inputs to FP8 too, group by group."""
+    return inspect.unwrap(linear)(
+        inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate
+    )

@@ -1,0 +1,40 @@
+"""The choice of the keys that each token attends to."""
+
+import torch
+from torch import Tensor
+
+from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.rows import PagedRows, cells_of
+
+SCRATCH_SCORES = 2**26  # tokens are scored a few at a time, so that no more than this many scores exist
+
+
+@with_triton_twin
+def choose_keys(
+    queries: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    rows: PagedRows,
+    positions: Tensor,
+    top: int,
+    longest: int,
+) -> Tensor:
+    """[tokens, top]: the cells of each token's best keys. Past its position + 1, a row holds anything.
+
+    A key's score is the sum over heads of weight x ReLU(query . key). `queries` is [tokens, heads, size],
+    `head_weights` [tokens, heads], and `keys` [pages, page_size, size]. No row is longer than `longest`.
+    """
+    chosen = positions.new_zeros(len(queries), top)
+    starts = rows.starts.tolist()
+    for row, length in enumerate(rows.lengths.tolist()):
+        places = torch.arange(max(length, 1), device=queries.device)
+        cells = cells_of(rows.page_table, rows.slots[row], places, keys.shape[1])
+        row_keys = keys.flatten(0, 1)[cells].float()
+        step = max(1, SCRATCH_SCORES // 2 // (queries.shape[1] * len(places)))
+        for first in range(starts[row], starts[row + 1], step):
+            tokens = slice(first, min(first + step, starts[row + 1]))
+            scores = head_weights[tokens, None].float() @ (queries[tokens].float() @ row_keys.T).relu_()
+            scores = scores[:, 0].where(places <= positions[tokens, None], -torch.inf)
+            best = scores.sort(descending=True, stable=True).indices[:, :top]
+            chosen[tokens, : best.shape[1]] = cells[best]
+    return chosen

@@ -1,0 +1,140 @@
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minisgl_kernels.card import card_of
+from minisgl_kernels.latent import LatentCache
+from minisgl_kernels.softmax_triton import NO_SCORE, start_softmax
+
+_BLOCK_HEADS, _BLOCK_KEYS = 16, 32
+_SPLITS = 8  # of a token's keys, where tokens are too few to fill the card
+
+
+@triton.jit(do_not_specialize=("vectors",))
+def _rotate_pairs(
+    vectors: tl.tensor,
+    cos_sin: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    at, inside = (
+        vectors + token * TOKEN_STRIDE + heads * HEAD_STRIDE + 2 * pairs,
+        (heads < HEADS) & (pairs < HALF),
+    )
+    cos = tl.load(cos_sin + token * 2 * HALF + pairs, pairs < HALF)
+    sin = tl.load(cos_sin + token * 2 * HALF + HALF + pairs, pairs < HALF)
+    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + 1, inside).to(tl.float32)
+    tl.debug_barrier()  # in a small tile several threads read one number
+    tl.store(at, first * cos - second * sin, inside)
+    tl.store(at + 1, second * cos + first * sin, inside)
+
+
+def rotate_pairs(vectors: Tensor, cos_sin: Tensor) -> None:
+    tokens, heads, size = vectors.shape
+    _rotate_pairs[(tokens,)](vectors, cos_sin, *vectors.stride()[:2], heads, size // 2)
+
+
+@triton.jit(do_not_specialize=("num_tokens",))
+def _attend_to_chosen(
+    queries: tl.tensor,
+    rotary_queries: tl.tensor,
+    latents: tl.tensor,
+    rotary_keys: tl.tensor,
+    norm_weight: tl.tensor,
+    chosen: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    num_tokens: int,
+    SCALE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    TOP: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """Some heads of one token against one split of its keys. A latent is both key and value."""
+    token, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, max(16, triton.next_power_of_2(RANK)))[None, :]
+    rotary_dims = tl.arange(0, max(16, triton.next_power_of_2(ROTARY)))[None, :]
+    real, vectors = (heads < HEADS)[:, None], heads * num_tokens + token
+    gain = tl.load(norm_weight + dims, dims < RANK, other=0.0).to(tl.float32)
+    q = tl.load(queries + vectors[:, None] * RANK + dims, real & (dims < RANK), other=0.0)
+    q = (q * gain).to(q.dtype)
+    at = rotary_queries + token * TOKEN_STRIDE + heads[:, None] * HEAD_STRIDE + rotary_dims
+    rotary_q = tl.load(at, real & (rotary_dims < ROTARY), other=0.0)
+
+    end = tl.minimum(tl.minimum(tl.load(positions + token) + 1, TOP), (split + 1) * SPLIT_KEYS)
+    acc, best, total = start_softmax(q)
+    for first in range(split * SPLIT_KEYS, end, BLOCK_KEYS):
+        places = first + tl.arange(0, BLOCK_KEYS)
+        cells = tl.load(chosen + token * TOP + tl.minimum(places, end - 1)).to(tl.int64)[:, None]
+        latent = tl.load(latents + cells * RANK + dims, dims < RANK, other=0.0).to(q.dtype)
+        rotary_k = tl.load(rotary_keys + cells * ROTARY + rotary_dims, rotary_dims < ROTARY, other=0.0)
+        scores = tl.dot(q, tl.trans(latent), input_precision="ieee")
+        scores = tl.dot(rotary_q, tl.trans(rotary_k), scores, input_precision="ieee")
+        scores = tl.where((places < end)[None, :], scores * SCALE, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        acc = tl.dot(weights.to(q.dtype), latent, acc * decay[:, None], input_precision="ieee")
+        best, total = new_best, total * decay + tl.sum(weights, 1)
+    total, vectors = tl.maximum(total, 1e-30), vectors * tl.num_programs(2) + split
+    tl.store(parts + vectors[:, None] * RANK + dims, acc / total[:, None] * gain, real & (dims < RANK))
+    if log_totals is not None:
+        tl.store(log_totals + vectors, best + tl.log2(total), heads < HEADS)
+
+
+@triton.jit
+def _merge_splits(
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, RANK: tl.constexpr, SPLITS: tl.constexpr
+) -> None:
+    splits, dims = (
+        tl.program_id(0) * SPLITS + tl.arange(0, SPLITS),
+        tl.arange(0, triton.next_power_of_2(RANK)),
+    )
+    log_total = tl.load(log_totals + splits)
+    weights = tl.exp2(log_total - tl.maximum(tl.max(log_total), NO_SCORE))
+    part = tl.load(parts + splits[:, None] * RANK + dims[None, :], dims[None, :] < RANK)
+    merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + tl.program_id(0) * RANK + dims, merged, dims < RANK)
+
+
+def latent_attention(
+    queries: Tensor,
+    rotary_queries: Tensor,
+    cache: LatentCache,
+    chosen: Tensor,
+    positions: Tensor,
+    scale: float,
+) -> Tensor:
+    (heads, tokens, rank), top = queries.shape, chosen.shape[1]
+    head_blocks, card = triton.cdiv(heads, _BLOCK_HEADS), card_of(queries.device)
+    splits = _SPLITS if tokens * head_blocks < card.multiprocessors else 1
+    parts = out = torch.empty_like(queries)
+    log_totals = None
+    if splits > 1:
+        parts = queries.new_empty(heads * tokens, splits, rank, dtype=torch.float32)
+        log_totals = parts.new_empty(heads * tokens, splits)
+    _attend_to_chosen[(tokens, head_blocks, splits)](
+        *(queries, rotary_queries, *cache, chosen, positions, parts, log_totals, tokens),
+        *(scale * math.log2(math.e), *rotary_queries.stride()[:2], heads, rank, rotary_queries.shape[2], top),
+        *(triton.cdiv(top, splits), _BLOCK_HEADS, _BLOCK_KEYS),
+        num_warps=8 if rank > 256 else 4,
+        num_stages=3 if card.has_large_tiles and queries.element_size() == 2 else 1,
+    )
+    if splits > 1:
+        _merge_splits[(heads * tokens,)](parts, log_totals, out, rank, splits)
+    return out
