@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from minisgl.core.errors import RequestError
+
 
 class Tool(Struct, frozen=True):
     name: str
@@ -25,3 +27,36 @@ class ToolCall(Struct):
     id: str = ""
     name: str = ""
     arguments: str = ""  # joined, a JSON object
+
+
+def tool_offer(tools: Any, tool_choice: Any = None, parallel: bool | None = None) -> ToolOffer | None:
+    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; None if there is no tool."""
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("tools must be a list", "tools")
+    offered = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools or ())]
+    parallel = parallel is not False
+    match tool_choice:
+        case None | "auto" | "none":
+            return ToolOffer(offered, tool_choice or "auto", None, parallel) if offered else None
+        case "required":
+            return ToolOffer(offered, "required", None, parallel)
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return ToolOffer(offered, "required", name, parallel)
+    raise RequestError(
+        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}',
+        "tool_choice",
+    )
+
+
+def _tool(tool: Any, field: str) -> Tool:
+    if not isinstance(tool, dict) or tool.get("type") not in (None, "function"):
+        raise RequestError(f'{field} must be an object of the type "function"', "tools")
+    function = tool.get("function", tool)  # the Responses API has it flat
+    if isinstance(function, dict):
+        match function.get("name"), function.get("description"), function.get("parameters"):
+            case str(name), str() | None as description, dict() | None as parameters:
+                return Tool(name, description or "", parameters or {})
+    raise RequestError(
+        f"{field}.function needs a name, and may have a description (text) and parameters (a JSON schema)",
+        "tools",
+    )
