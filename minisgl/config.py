@@ -11,6 +11,19 @@ from typing import Any
 from minisgl.core import StartupError
 
 ATTENTION_BACKENDS = ("auto", "triton", "fa", "fi", "trtllm", "torch")
+TOOL_CALL_PARSERS = (
+    "hermes",
+    "qwen",
+    "qwen25",
+    "qwen3_coder",
+    "minimax-m2",
+    "glm45",
+    "glm47",
+    "mistral",
+    "llama3_json",
+    "llama3",
+)
+REASONING_PARSERS = ("qwen3", "glm45", "minimax", "deepseek-r1", "minimax-append-think", "mistral")
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,12 @@ class Config:
     )
     chat_template: str | None = _flag(
         None, str, "model", "a Jinja file or string (default: the checkpoint's)"
+    )
+    tool_call_parser: str = _flag(
+        "auto", str, "model", "how the model writes tool calls", choices=("auto", "none", *TOOL_CALL_PARSERS)
+    )
+    reasoning_parser: str = _flag(
+        "auto", str, "model", "how it marks reasoning", choices=("auto", "none", *REASONING_PARSERS)
     )
 
     device: str = _flag("auto", str, "device", "where the model runs", choices=("auto", "cuda", "cpu"))

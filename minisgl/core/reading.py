@@ -3,7 +3,14 @@
 from msgspec import Struct
 
 
-class Reading(Struct, frozen=True):
+class Reading(Struct, frozen=True, omit_defaults=True):
     """The encoder decides it, and the scheduler passes it on unread."""
 
     echo: str = ""  # goes before the output
+    marker_ids: frozenset[int] = frozenset()  # special tokens that are not to be skipped
+    reasoning_parser: str = ""  # empty if no reasoning can come
+    in_reasoning: bool = False  # the prompt has opened it
+    tool_parser: str = ""  # empty if no call can come
+    json_calls: bool = False  # a grammar makes calls JSON, whatever the format
+    parallel: bool = True
+    tools: dict[str, dict[str, list[str]]] = {}  # the JSON types of each tool's parameters

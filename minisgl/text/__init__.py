@@ -1,1 +1,1 @@
-"""Text in and text out: tokenizers, chat templates, detokenizing and stop strings."""
+"""Text in and text out: tokenizers, chat templates, grammars, detokenizing, stop strings and parsers."""

@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Chat
+from minisgl.core.tools import Tool
+from minisgl.text.tool_messages import as_plain_text, described, past_calls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -22,12 +24,15 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, override: str | None) -> None:
         self.tokenizer = tokenizer
         source = tokenizer.chat_template
+        for_tools = source.get("tool_use") if isinstance(source, dict) and not override else None
         source = source.get("default") if isinstance(source, dict) else source
         # transformers keeps the byte order mark of a chat_template.jinja, which would start every prompt.
         self.source: str | None = source and source.removeprefix("\ufeff")
         if override:
             self.source = _read_template(override)
             self._check_syntax()
+        self.tool_source: str | None = for_tools or self.source
+        self.knows_tools = self._shows_tools()
         self.knows_developer = bool(re.search(r"""["']developer["']""", self.source or ""))
         # These would steer transformers, not the template.
         self.reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "self"}
@@ -45,10 +50,15 @@ class ChatTemplate:
         if refused := sorted(self.reserved.intersection(kwargs)):
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
         messages = [self._plain(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
+        tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
+        uses_tools = bool(tools) or any("tool_calls" in message for message in messages)
         try:
+            if uses_tools and not self.knows_tools:
+                messages, tools = as_plain_text(messages, tools), []
             return self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.source,
+                tools=[*tools] or None,
+                chat_template=self.tool_source if tools else self.source,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
@@ -64,10 +74,26 @@ class ChatTemplate:
         role = message.get("role") if isinstance(message, dict) else None
         if role not in _ROLES:
             raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
-        return {key: value for key, value in message.items() if value is not None} | {
+        plain = {key: value for key, value in message.items() if value is not None}
+        if calls := plain.pop("tool_calls", None):
+            plain["tool_calls"] = past_calls(calls, f"{field}.tool_calls")
+        return plain | {
             "role": "system" if role == "developer" and not self.knows_developer else role,
-            "content": _text_of(message.get("content"), f"{field}.content"),
+            "content": text_of(message.get("content"), f"{field}.content"),
         }
+
+    def _shows_tools(self) -> bool:
+        if not re.search(r"\btools\b", self.tool_source or ""):
+            return False
+        try:  # the word may be mere prose
+            return "made_up_tool" in self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": "Hi"}],
+                tools=[described(Tool("made_up_tool"))],
+                chat_template=self.tool_source,
+                tokenize=False,
+            )
+        except Exception:  # it may refuse this conversation and take real ones
+            return True
 
     def _check_syntax(self) -> None:
         try:
@@ -78,7 +104,7 @@ class ChatTemplate:
             return
 
 
-def _text_of(content: Any, field: str) -> str:
+def text_of(content: Any, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Abort, Admitted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
+from minisgl.text.reply_parser import ReplyParser
 from minisgl.text.stop_strings import StopStrings
 from minisgl.text.token_bytes import TokenBytes
 
@@ -38,9 +39,13 @@ class Detokenizer:
 class _TextStream:
     def __init__(self, admitted: Admitted, token_bytes: TokenBytes) -> None:
         self.params = params = admitted.params
-        self.echo = admitted.reading.echo
+        reading = admitted.reading
+        self.echo = reading.echo
+        self.parser = ReplyParser(reading) if reading.reasoning_parser or reading.tool_parser else None
         self.token_bytes = token_bytes
         self.hidden_ids = token_bytes.special_ids if params.skip_special_tokens else set()
+        if reading.marker_ids:
+            self.hidden_ids = self.hidden_ids - reading.marker_ids
         # It holds back an incomplete character and nothing else.
         self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.stops = StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
@@ -48,10 +53,15 @@ class _TextStream:
 
     def convert(self, event: TokenOutput) -> TextOutput:
         output = self._spoken(event)
+        if self.parser:
+            self.parser.part(output)
         if self.echo:
             output.text, self.echo = self.echo + output.text, ""
         if event.logprobs:
             output.logprobs = self._spelled(event.logprobs[: len(output.token_ids)])
+            for entry in output.logprobs:
+                if entry.token_id in self.hidden_ids and entry.token_id != output.matched_stop:
+                    entry.spelling = b""  # so that the spellings add up to the text
         if event.prompt_logprobs:
             output.prompt_logprobs = self._spelled(event.prompt_logprobs)
         return output

@@ -1,5 +1,6 @@
 """From what a client sent to the requests that the scheduler takes."""
 
+import dataclasses
 import hashlib
 import secrets
 from collections.abc import Collection
@@ -9,11 +10,13 @@ import msgspec
 from transformers import PreTrainedTokenizerBase
 
 from minisgl.config import Config
-from minisgl.core import RequestError
+from minisgl.core import RequestError, SamplingParams
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Chat, Request, Submission, Vocabulary
 from minisgl.core.model_spec import Checkpoint
 from minisgl.text.chat_template import ChatTemplate
+from minisgl.text.dialect import Dialect
+from minisgl.text.schemas import check_offer
 
 # Text this far beyond the context is refused unread. Shorter text is cheap to count exactly.
 _MAX_CHARACTERS_PER_TOKEN = 32
@@ -24,6 +27,7 @@ class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Config, checkpoint: Checkpoint) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, config.chat_template)
+        self.dialect = Dialect(tokenizer, self.template, config)
         self.context = config.max_seq_len_override or checkpoint.spec.max_positions
         self.vocab_size = checkpoint.spec.vocab_size
         token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=self.vocab_size)]
@@ -34,17 +38,35 @@ class Encoder:
     def encode(self, submission: Submission) -> list[Request]:
         """A request for each choice. Raises RequestError."""
         params, field = submission.params, submission.prompt_field
-        prompt = self._token_ids(submission)
+        given = submission.prompt
+        if isinstance(given, Chat) and given.tools:
+            check_offer(given.tools)
+        text = self.template.render(given) if isinstance(given, Chat) else given
+        prompt = text if isinstance(text, list) else self._token_ids(text, submission)
         if not prompt:
             raise RequestError(f"{field} is empty: it must give at least one token", field)
         self._check_ids(prompt, field)
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias, "logit_bias")
+        echo = self._echo(text, params) if params.echo else ""
+        reading, grammar = self.dialect.prepare(submission, text if isinstance(text, str) else "", echo)
+        if grammar:  # it alone decides where the output ends
+            params = dataclasses.replace(
+                params, json_schema=None, regex=None, choice=None, ignore_eos=False, min_tokens=0
+            )
         stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.eos_ids)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         return [
             Request(
-                request_id, prompt, params, _noise_key(seed, choice), stop_ids, field, submission.cache_salt
+                request_id,
+                prompt,
+                params,
+                _noise_key(seed, choice),
+                stop_ids,
+                field,
+                submission.cache_salt,
+                grammar,
+                reading,
             )
             for choice, request_id in enumerate(submission.ids)
         ]
@@ -53,11 +75,16 @@ class Encoder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return Vocabulary(backend and backend.to_str(), self.vocab_size, sorted(self.eos_ids))
 
-    def _token_ids(self, submission: Submission) -> list[int]:
-        prompt, field = submission.prompt, submission.prompt_field
-        if isinstance(prompt, list):
+    def _echo(self, prompt: str | list[int], params: SamplingParams) -> str:
+        if isinstance(prompt, str):
             return prompt
-        text = self.template.render(prompt) if isinstance(prompt, Chat) else prompt
+        skip = params.skip_special_tokens
+        return str(
+            self.tokenizer.decode(prompt, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+        )
+
+    def _token_ids(self, text: str, submission: Submission) -> list[int]:
+        prompt, field = submission.prompt, submission.prompt_field
         if len(text) > max(_ALWAYS_TOKENIZED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context):
             raise RequestError(
                 f"{field} has {len(text)} characters, far beyond the context of {self.context} tokens",

@@ -16,12 +16,12 @@ class StopStrings:
             end, start, stop = min(found)  # the first to be complete, however the text was cut into pieces
             self.held = ""
             return text[: end if self.keep_stop else start], stop
-        safe = min(_start_of_partial(text, stop) for stop in self.stops)
+        safe = min(start_of_partial(text, stop) for stop in self.stops)
         self.held = text[safe:]
         return text[:safe], None
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

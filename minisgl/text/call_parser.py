@@ -1,0 +1,239 @@
+"""Finds tool calls in a reply.
+
+Text becomes a call once it has named an offered tool and gone on as the format says. Until then it is held
+back, and it is content after all if it goes another way.
+"""
+
+import json
+import re
+import secrets
+from typing import Any
+
+import msgspec
+
+from minisgl.core.reading import Reading
+from minisgl.core.tools import ToolCall
+from minisgl.text.cursor import Cursor, Sink, Wait
+from minisgl.text.formats import TOOL_FORMATS, Tags
+from minisgl.text.schemas import TOOL_NAME
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other in the history
+_TYPES = (
+    ("null", type(None)),
+    ("boolean", bool),
+    ("integer", int),
+    ("number", int),
+    ("number", float),
+    ("array", list),
+    ("object", dict),
+)
+_NOT_JSON = object()
+
+
+class CallParser:
+    def __init__(self, cursor: Cursor, reading: Reading, content: Sink, calls: list[ToolCall]) -> None:
+        self.cursor = cursor
+        self.reading = reading
+        self.format = TOOL_FORMATS[reading.tool_parser]
+        self.content = content
+        self.calls = calls  # the pieces that have not been sent yet
+        self.num_calls = 0
+        self.has_spoken = False
+        self.held_space: list[str] = []
+
+    def parse(self, space: str) -> Wait[None]:
+        """`space` has been read already."""
+        self._say(space)
+        cursor, opening = self.cursor, self.format.open
+        while not opening or (yield from cursor.until(self._say, opening)):
+            cursor.record()
+            yield from cursor.accept(opening)
+            yield from self._block()
+            self._say(cursor.stop_recording())
+            if not opening:
+                yield from cursor.rest(self._say)
+                break
+        if not self.num_calls:
+            self.content("".join(self.held_space))
+
+    def _block(self) -> Wait[None]:
+        cursor, closing = self.cursor, self.format.close
+        yield from cursor.run()
+        is_list = self.format.arguments_marker and (yield from cursor.accept("["))
+        closing = "]" if is_list else closing
+        while True:
+            yield from cursor.run()
+            if self.format.tags and not self.reading.json_calls:
+                is_call = yield from self._tagged_call(self.format.tags)
+            elif self.format.arguments_marker and not is_list:
+                is_call = yield from self._marked_call()
+            else:
+                is_call = yield from self._json_call()
+            if not is_call:
+                return
+            yield from cursor.run()
+            if closing and (yield from cursor.accept_closing(closing)):
+                return
+            yield from cursor.accept("," if is_list else ";")
+            cursor.record()
+
+    def _json_call(self) -> Wait[bool]:
+        """{"name": "f", "arguments": {...}}, in any order."""
+        cursor = self.cursor
+        name, arguments, has_begun = "", None, False
+        if not (yield from cursor.accept("{")):
+            return False
+        while (key := (yield from self._json_key())) is not None:
+            is_arguments = key in ("arguments", "parameters")
+            if has_begun or key in ("type", "id"):
+                yield from self._json_value()
+            elif key == "name":
+                name = yield from self._json_value()
+                if not isinstance(name, str) or name not in self.reading.tools:
+                    return False
+            elif is_arguments and name and (yield from cursor.peek("{")):
+                if not (has_begun := (yield from self._json_arguments(name))):
+                    return False
+            elif is_arguments:  # before the name, or wrapped in a string: they can't be streamed
+                value = yield from self._json_value()
+                arguments = _decoded(value or "{}") if isinstance(value, str | None) else value
+            else:
+                return False
+            yield from cursor.run()
+            if not (yield from cursor.accept(",")):
+                break
+        is_closed = yield from cursor.accept("}")
+        if arguments is None and self.format.open:  # without a marker, a name alone is just JSON
+            arguments = {}
+        if not has_begun and is_closed and name and isinstance(arguments, dict):
+            self._begin(name)
+            self._argue(_encoded(arguments))
+            return True
+        return has_begun
+
+    def _json_key(self) -> Wait[str | None]:
+        yield from self.cursor.run()
+        if not (yield from self.cursor.peek('"')):
+            return None
+        key = yield from self._json_value()
+        yield from self.cursor.run()
+        if not (yield from self.cursor.accept(":")):
+            return None
+        yield from self.cursor.run()
+        return str(key)
+
+    def _json_value(self) -> Wait[Any]:
+        pieces: list[str] = []
+        yield from self.cursor.json_value(pieces.append)
+        return _decoded("".join(pieces))
+
+    def _json_arguments(self, name: str, call_id: str = "") -> Wait[bool]:
+        if not (yield from self.cursor.accept("{")):
+            return False
+        yield from self.cursor.run()
+        if not (yield from self.cursor.peek('"', "}")):
+            return False
+        self._begin(name, call_id)
+        self._argue("{")
+        yield from self.cursor.json_value(self._argue, depth=1)
+        return True
+
+    def _marked_call(self) -> Wait[bool]:
+        """f[CALL_ID]abc123XYZ[ARGS]{...}"""
+        cursor, call_id = self.cursor, ""
+        if (name := (yield from cursor.run(TOOL_NAME))) not in self.reading.tools:
+            return False
+        if (yield from cursor.accept(self.format.id_marker)):
+            call_id = yield from cursor.run(TOOL_NAME)
+        yield from cursor.accept(self.format.arguments_marker)
+        yield from cursor.run()
+        return (yield from self._json_arguments(name, call_id if _SHORT_ID.fullmatch(call_id) else ""))
+
+    def _tagged_call(self, tags: Tags) -> Wait[bool]:
+        cursor = self.cursor
+        if not (yield from cursor.accept(tags.name[0])):
+            return False
+        name = yield from cursor.run(TOOL_NAME)
+        if name not in self.reading.tools or not (yield from cursor.accept(tags.name[1])):
+            return False
+        yield from cursor.run()
+        if not (yield from cursor.peek(tags.key[0], tags.end or self.format.close)):
+            return False
+        self._begin(name)
+        self._argue("{")
+        comma = ""
+        while (yield from cursor.accept_closing(tags.key[0])):
+            pieces: list[str] = []
+            if not (yield from cursor.until(pieces.append, tags.key[1])):
+                break
+            yield from cursor.accept(tags.key[1])
+            key = "".join(pieces).strip()
+            self._argue(f"{comma}{_encoded(key)}: ")
+            if not (yield from self._tagged_value(tags, self.reading.tools[name].get(key, []))):
+                return True  # cut off, and the arguments show it
+            comma = ", "
+            yield from cursor.run()
+        self._argue("}")
+        yield from cursor.accept_closing(tags.end)
+        return True
+
+    def _tagged_value(self, tags: Tags, types: list[str]) -> Wait[bool]:
+        cursor, (opening, closing) = self.cursor, tags.value
+        if opening:
+            yield from cursor.run()
+            yield from cursor.accept_closing(opening)
+        yield from cursor.accept(tags.padding)
+        closings = (tags.padding + closing, closing)
+        if types == ["string"]:
+            self._argue('"')
+            is_whole = yield from cursor.until(lambda text: self._argue(_encoded(text)[1:-1]), *closings)
+            self._argue('"' if is_whole else "")
+        else:
+            pieces: list[str] = []
+            is_whole = yield from cursor.until(pieces.append, *closings)
+            self._argue(_typed("".join(pieces), types) if is_whole else "")
+        yield from cursor.accept(tags.padding)
+        yield from cursor.accept(closing)
+        return is_whole
+
+    def _begin(self, name: str, call_id: str = "") -> None:
+        self.cursor.stop_recording()
+        self.num_calls += 1
+        if self.reading.parallel or self.num_calls == 1:
+            made_up = secrets.token_hex(5)[:9] if self.format.id_marker else f"call_{secrets.token_hex(12)}"
+            self.calls.append(ToolCall(self.num_calls - 1, call_id or made_up, name))
+
+    def _argue(self, text: str) -> None:
+        if text and (self.reading.parallel or self.num_calls == 1):
+            if not self.calls:
+                self.calls.append(ToolCall(self.num_calls - 1))
+            self.calls[-1].arguments += text
+
+    def _say(self, text: str) -> None:
+        """Whitespace waits for more words, since that around calls is no content."""
+        if words := text.rstrip():
+            spoken = "".join(self.held_space) + words
+            self.content(spoken.lstrip() if self.num_calls and not self.has_spoken else spoken)
+            self.held_space, self.has_spoken = [], True
+        self.held_space.append(text[len(words) :])
+
+
+def _typed(raw: str, types: list[str]) -> str:
+    """Raw text as JSON. It stays a string where it is none of the schema's other types."""
+    text = raw.strip()
+    if types and "string" not in types:  # templates print the history's values as Python does
+        text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+    value = _decoded(text)
+    fits = any((name, type(value)) in _TYPES for name in types)
+    return text if value is not _NOT_JSON and (fits or "string" not in types) else _encoded(raw)
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return _NOT_JSON
+
+
+def _encoded(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

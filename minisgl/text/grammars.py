@@ -1,0 +1,111 @@
+"""From what a request demands of its output to a grammar, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from minisgl.core import RequestError, SamplingParams
+from minisgl.core.messages import Grammar
+from minisgl.core.tools import Tool, ToolOffer
+from minisgl.text.formats import ReasoningFormat, ToolFormat
+from minisgl.text.schemas import check_schema, check_size
+
+_CONSTRAINTS = ("json_schema", "regex", "choice")
+
+# Enough to indent, and too little for a model to lose itself in.
+_WHITESPACE = r"( |\n[ \t]{0,16})"
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def answer_rule(params: SamplingParams, field: str) -> tuple[str, str] | None:
+    """What the content must match, and the name for it in errors. `field` is the client's, if it has one."""
+    given = [name for name in _CONSTRAINTS if getattr(params, name) is not None]
+    if not given:
+        return None
+    field = field or given[-1]
+    if len(given) > 1:
+        raise RequestError(f"give only one of {' and '.join(given)}", field)
+    if params.json_schema is not None:
+        check_schema(params.json_schema, field)
+        return _json(params.json_schema), field
+    check_size([params.regex, params.choice], field)
+    if params.regex is not None:
+        if not isinstance(params.regex, str):
+            raise RequestError(f"{field} must give a regular expression as a string", field)
+        return f"/{regex_to_lark(params.regex or '()', '')}/", field
+    choice = params.choice
+    if not isinstance(choice, list | tuple) or not choice or not all(isinstance(one, str) for one in choice):
+        raise RequestError(f"{field} must give a list of one or more strings", field)
+    return "CHOICE\nCHOICE: " + " | ".join(map(_quoted, choice)), field
+
+
+class GrammarWriter:
+    def __init__(self, control_ids: Mapping[str, int]) -> None:
+        self.control_ids = control_ids  # the tokens that no text in a grammar matches
+
+    def write(
+        self,
+        answer: tuple[str, str] | None,
+        calls: tuple[ToolOffer, ToolFormat] | None,
+        reasoning: tuple[ReasoningFormat, bool] | None,
+    ) -> Grammar:
+        """Reasoning, if it may come or is open already, and then the answer or calls."""
+        rules, endings = [], []
+        if answer:
+            endings.append("answer")
+            rules.append(f"answer: {answer[0]}")
+        if calls:
+            endings.append("calls")
+            rules += self._calls(*calls)
+        start = f"({' | '.join(endings)})"
+        if reasoning:
+            markers, is_open = reasoning
+            thought = r"thought /\n{1,2}/?"
+            start = f"{thought} {start}" if is_open else f"({self._marker(markers.open)} {thought})? {start}"
+            # As text, the marker would be just more reasoning, unless the rule ends at its first match.
+            rule = "thought" if markers.close in self.control_ids else "thought[lazy]"
+            rules.append(f"{rule}: {_ANY_TEXT} {self._marker(markers.close)}")
+        source = "\n".join([f"start: {start}", *rules])
+        return Grammar(LLMatcher.grammar_from_lark(source), answer[1] if answer else "tools")
+
+    def _calls(self, offer: ToolOffer, form: ToolFormat) -> list[str]:
+        tools = [tool for tool in offer.tools if offer.only in (None, tool.name)]
+        opening, closing = self._marker(form.open), self._marker(form.close)
+        if form.arguments_marker in self.control_ids:
+            call_id = f"({self._marker(form.id_marker)} /[A-Za-z0-9]{{9}}/)?"
+            marker = self._marker(form.arguments_marker)
+            heads, tail = [f"{_quoted(tool.name)} {call_id} {marker}" for tool in tools], ""
+            around, each, separator = "%s", f"{opening} call", ""
+        else:
+            heads = [_quoted(f'{{"name": "{tool.name}", "{form.arguments_key}": ') for tool in tools]
+            tail, separator = '"}"', _quoted(form.separator)
+            around, each = "%s", rf'{opening} "\n" call "\n" {closing}' if form.open else "call"
+            if form.arguments_marker:
+                around, each, separator = f'{opening} " "? "[" %s "]"', "call", '", "'
+        several = offer.parallel and offer.only is None
+        return [
+            "calls: " + around % (f"{each} ({separator} {each})*" if several else each),
+            "call: " + " | ".join(f"{head} arguments_{at} {tail}" for at, head in enumerate(heads)),
+            # Tools come from other people's code, so keywords that can't be enforced must not refuse them.
+            *(f"arguments_{at}: {_json(_arguments(tool), lenient=True)}" for at, tool in enumerate(tools)),
+        ]
+
+    def _marker(self, marker: str) -> str:
+        return f"<[{self.control_ids[marker]}]>" if marker in self.control_ids else _quoted(marker)
+
+
+def _arguments(tool: Tool) -> dict[str, Any]:
+    """A function takes no arguments but those that it names, unless it says so."""
+    is_closed = "properties" in tool.parameters or not tool.parameters
+    return ({"additionalProperties": False} if is_closed else {}) | tool.parameters | {"type": "object"}
+
+
+def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
