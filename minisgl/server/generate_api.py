@@ -12,8 +12,10 @@ from minisgl.core.completion import Completion
 from minisgl.core.messages import Submission, TextOutput
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
+from minisgl.server.constraint_fields import ConstraintFields
+from minisgl.server.logprob_shapes import sglang_logprobs
 from minisgl.server.reply import Event, Reply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields, split_prompts
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, num_top_logprobs, split_prompts
 
 _MAX_NEW_TOKENS = 128  # SGLang's default
 _UNSUPPORTED = MappingProxyType(
@@ -26,6 +28,11 @@ _UNSUPPORTED = MappingProxyType(
         "stop_regex": ([],),
         "custom_logit_processor": (),
         "return_hidden_states": (False,),
+        "token_ids_logprob": ([],),
+        "logprobs": (False,),
+        "top_logprobs": (0,),
+        "prompt_logprobs": (),
+        "echo": (False,),
         **UNSUPPORTED_SAMPLING,
     }
 )
@@ -39,7 +46,7 @@ _SYNONYMS = MappingProxyType(
 )
 
 
-class GenerateSampling(SamplingFields, kw_only=True):
+class GenerateSampling(ConstraintFields, kw_only=True):
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     sampling_seed: int | None = None
@@ -55,6 +62,16 @@ class GenerateBody(GenerateSampling, kw_only=True):
     sampling_params: Any = None
     stream: bool | None = None
     cache_salt: str = ""
+    return_logprob: bool = False
+    top_logprobs_num: int = 0
+    logprob_start_len: int = -1  # where the prompt's entries start; -1 for none
+    return_text_in_logprobs: bool = False
+
+    def logprob_params(self) -> dict[str, Any]:
+        count = num_top_logprobs(self.top_logprobs_num, "top_logprobs_num")
+        if not self.return_logprob:
+            return {}
+        return {"logprobs": count, "prompt_logprobs": count if self.logprob_start_len >= 0 else None}
 
 
 def routes(client: EngineClient) -> APIRouter:
@@ -74,23 +91,32 @@ def routes(client: EngineClient) -> APIRouter:
         sampling = parse(fields | without_nulls(body.sampling_params or {}), GenerateSampling, _UNSUPPORTED)
         least = sampling.min_new_tokens or sampling.min_tokens or 0
         defaults = client.sampling_defaults | {"max_tokens": max(_MAX_NEW_TOKENS, least)}
-        params = sampling.to_params(defaults, **_SYNONYMS)
+        constraint, grammar_field = sampling.constraint()
+        params = sampling.to_params(defaults | constraint | body.logprob_params(), **_SYNONYMS)
 
         given = getattr(body, field)
         prompts = split_prompts(given, field, params.n)
-        submissions = [Submission(prompt, params, field, body.cache_salt) for prompt in prompts]
+        submissions = [
+            Submission(prompt, params, field, body.cache_salt, grammar_field=grammar_field)
+            for prompt in prompts
+        ]
         is_batch = prompts is given or params.n > 1
         if field == "prompt":
             if is_batch and body.stream is not False:
                 raise RequestError("a plain-text stream holds one choice; for n above 1, use text", "n")
-            return Reply(client, submissions, _PlainTextFormat(is_batch), body.stream is not False)
-        return Reply(client, submissions, _SGLangFormat(is_batch), bool(body.stream))
+            if body.return_logprob and body.stream is not False:
+                raise RequestError(
+                    "a plain-text stream has no place for logprobs; use text", "return_logprob"
+                )
+            return Reply(client, submissions, _PlainTextFormat(body, is_batch), body.stream is not False)
+        return Reply(client, submissions, _SGLangFormat(body, is_batch), bool(body.stream))
 
     return router
 
 
 class _SGLangFormat:
-    def __init__(self, is_batch: bool) -> None:
+    def __init__(self, body: GenerateBody, is_batch: bool) -> None:
+        self.body = body
         self.is_batch = is_batch
         self.id = uuid.uuid4().hex
 
@@ -126,8 +152,16 @@ class _SGLangFormat:
                 "prompt_tokens": choice.num_prompt_tokens,
                 "completion_tokens": len(choice.token_ids),
                 "cached_tokens": choice.num_cached_tokens,
+                **(self._logprobs(choice) if self.body.return_logprob else {}),
             },
         }
+
+    def _logprobs(self, choice: Completion) -> dict[str, Any]:
+        options = self.body.top_logprobs_num > 0, self.body.return_text_in_logprobs
+        prompt = choice.prompt_logprobs[max(0, self.body.logprob_start_len) :]
+        return sglang_logprobs("input", prompt, *options) | sglang_logprobs(
+            "output", choice.logprobs, *options
+        )
 
 
 class _PlainTextFormat(_SGLangFormat):

@@ -1,8 +1,6 @@
 """OpenAI's /v1/chat/completions, /v1/completions and /v1/models."""
 
 import time
-import uuid
-from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
@@ -10,28 +8,32 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from msgspec import Struct
 
 from minisgl.core import RequestError
-from minisgl.core.completion import Completion
-from minisgl.core.messages import Chat, Submission, TextOutput
+from minisgl.core.messages import Chat, Submission
+from minisgl.core.tools import tool_offer
 from minisgl.server.bodies import parse, read_json
 from minisgl.server.client import EngineClient
-from minisgl.server.reply import Event, Reply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields, split_prompts
+from minisgl.server.constraint_fields import ConstraintFields
+from minisgl.server.openai_formats import Asked, ChatFormat, CompletionFormat
+from minisgl.server.reply import Reply
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, num_top_logprobs, split_prompts
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _UNSUPPORTED = MappingProxyType(
     {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "echo": (False,),
         "suffix": ("",),
         "chat_template": (),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
+        "return_logprob": (False,),
         **UNSUPPORTED_SAMPLING,
     }
+)
+_NOT_IN_CHAT = MappingProxyType({"echo": (False,), **_UNSUPPORTED})
+_NOT_IN_COMPLETIONS = MappingProxyType(
+    {"tools": ([],), "tool_choice": ("none", "auto"), "top_logprobs": (0,), **_UNSUPPORTED}
 )
 
 
@@ -39,22 +41,44 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Body(SamplingFields, kw_only=True):
+class _Body(ConstraintFields, kw_only=True):
     max_completion_tokens: int | None = None
     best_of: int | None = None
+    prompt_logprobs: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str = ""
     add_special_tokens: bool | None = None
 
     def submissions(
-        self, prompt: Chat | str | list[Any], field: str, defaults: dict[str, Any]
+        self, prompt: Chat | str | list[Any], field: str, defaults: dict[str, Any], asked: Asked
     ) -> list[Submission]:
-        params = self.to_params(defaults, max_tokens="max_completion_tokens")
+        constraint, grammar_field = self.constraint()
+        of_prompt = [asked.prompt_logprobs, asked.logprobs if asked.echo else None]
+        reported = {
+            "echo": asked.echo,
+            "logprobs": asked.logprobs,
+            "prompt_logprobs": max((count for count in of_prompt if count is not None), default=None),
+        }
+        params = self.to_params(defaults | constraint | reported, max_tokens="max_completion_tokens")
         if self.best_of not in (None, 1, params.n):
             raise RequestError("best_of above n is not supported by this server", "best_of")
         prompts = [prompt] if isinstance(prompt, Chat) else split_prompts(prompt, field, params.n)
-        return [Submission(one, params, field, self.cache_salt, self.add_special_tokens) for one in prompts]
+        return [
+            Submission(one, params, field, self.cache_salt, self.add_special_tokens, [], grammar_field)
+            for one in prompts
+        ]
+
+    def _asked(self, model_name: str, logprobs: int | None, echo: bool) -> Asked:
+        return Asked(
+            model_name,
+            self.n or 1,
+            bool(self.stream_options and self.stream_options.include_usage),
+            logprobs,
+            num_top_logprobs(self.prompt_logprobs, "prompt_logprobs"),
+            echo,
+            bool(self.include_stop_str_in_output),
+        )
 
 
 class ChatBody(_Body, kw_only=True):
@@ -63,10 +87,26 @@ class ChatBody(_Body, kw_only=True):
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def asked(self, model_name: str) -> Asked:
+        if num_top_logprobs(self.top_logprobs, "top_logprobs") and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._asked(model_name, self.top_logprobs if self.logprobs else None, echo=False)
 
 
 class CompletionBody(_Body, kw_only=True):
     prompt: str | list[str | int | list[int]]
+    logprobs: bool | int = False
+    echo: bool = False
+
+    def asked(self, model_name: str) -> Asked:
+        count = None if self.logprobs is False else int(self.logprobs)
+        return self._asked(model_name, num_top_logprobs(count, "logprobs"), self.echo)
 
 
 def routes(client: EngineClient) -> APIRouter:
@@ -76,25 +116,30 @@ def routes(client: EngineClient) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body = parse(await read_json(request), ChatBody, _UNSUPPORTED)
+        body = parse(await read_json(request), ChatBody, _NOT_IN_CHAT)
         effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         chat = Chat(
             body.messages,
             effort | body.chat_template_kwargs,
             body.add_generation_prompt,
             body.continue_final_message,
+            tool_offer(body.tools, body.tool_choice, body.parallel_tool_calls),
         )
-        submissions = body.submissions(chat, "messages", client.sampling_defaults | {"max_tokens": None})
-        return Reply(client, submissions, _ChatFormat(model_name, body), body.stream)
+        asked = body.asked(model_name)
+        submissions = body.submissions(
+            chat, "messages", client.sampling_defaults | {"max_tokens": None}, asked
+        )
+        return Reply(client, submissions, ChatFormat(asked), body.stream)
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
-        body = parse(await read_json(request), CompletionBody, _UNSUPPORTED)
+        body = parse(await read_json(request), CompletionBody, _NOT_IN_COMPLETIONS)
         defaults = client.sampling_defaults | {
             "max_tokens": max(_COMPLETION_MAX_TOKENS, body.min_tokens or 0)
         }
-        submissions = body.submissions(body.prompt, "prompt", defaults)
-        return Reply(client, submissions, _CompletionFormat(model_name, body), body.stream)
+        asked = body.asked(model_name)
+        submissions = body.submissions(body.prompt, "prompt", defaults, asked)
+        return Reply(client, submissions, CompletionFormat(asked), body.stream)
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
@@ -117,73 +162,3 @@ def routes(client: EngineClient) -> APIRouter:
         return {"object": "list", "data": [await model(model_name)]}
 
     return router
-
-
-class _CompletionFormat:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model_name: str, body: _Body) -> None:
-        self.n = body.n or 1
-        self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model_name,
-        }
-
-    def whole(self, choices: list[Completion]) -> Any:
-        spelled = [
-            _choice(index, self._whole_text(one.text), one.finish_reason) for index, one in enumerate(choices)
-        ]
-        return self.head | {"object": self.whole_object, "choices": spelled, "usage": self._usage(choices)}
-
-    def opening(self, choices: list[Completion]) -> Iterator[Event]:
-        yield from ()
-
-    def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
-        if output.text or output.finish_reason:
-            yield self._chunk(_choice(index, {"text": output.text}, output.finish_reason))
-
-    def closing(self, choices: list[Completion]) -> Iterator[Event]:
-        if self.include_usage:
-            yield self._chunk() | {"usage": self._usage(choices)}
-
-    def _whole_text(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    def _chunk(self, *choices: dict[str, Any]) -> dict[str, Any]:
-        return self.head | {"object": self.chunk_object, "choices": choices}
-
-    def _usage(self, choices: list[Completion]) -> dict[str, Any]:
-        # A prompt counts once, by its first choice; the others always find it cached.
-        prompt_tokens = sum(choice.num_prompt_tokens for choice in choices[:: self.n])
-        completion_tokens = sum(len(choice.token_ids) for choice in choices)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(choice.num_cached_tokens for choice in choices[:: self.n])
-            },
-        }
-
-
-class _ChatFormat(_CompletionFormat):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def opening(self, choices: list[Completion]) -> Iterator[Event]:
-        for index in range(len(choices)):
-            yield self._chunk(_choice(index, {"delta": {"role": "assistant", "content": ""}}))
-
-    def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
-        if output.text:
-            yield self._chunk(_choice(index, {"delta": {"content": output.text}}))
-        if output.finish_reason:
-            yield self._chunk(_choice(index, {"delta": {}}, output.finish_reason))
-
-    def _whole_text(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text}}
-
-
-def _choice(index: int, content: dict[str, Any], finish_reason: str | None = None) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}

@@ -7,24 +7,15 @@ from msgspec import Struct
 
 from minisgl.core import RequestError, SamplingParams
 from minisgl.core.messages import Prompt
+from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 
 MAX_SEQUENCES = 4096  # prompts x n, in one request
 
 UNSUPPORTED_SAMPLING = MappingProxyType(
     {
-        "top_logprobs": (0,),
-        "logprobs": (False,),
-        "prompt_logprobs": (),
-        "return_logprob": (False,),
-        "response_format": ({"type": "text"}, {}),
-        "structured_outputs": ({},),
         "structural_tag": (),
-        "json_schema": (),
-        "regex": (),
         "ebnf": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
+        "guided_whitespace_pattern": (),
         "guided_grammar": (),
         "use_beam_search": (False,),
         "allowed_token_ids": (),
@@ -65,8 +56,15 @@ class SamplingFields(Struct, kw_only=True):
         try:
             return SamplingParams(**{"temperature": 1.0, **defaults, **given})
         except RequestError as error:
-            field = sent_as[str(error.param)]
+            field = sent_as.get(str(error.param), str(error.param))
             raise RequestError(str(error).replace(str(error.param), field, 1), field) from None
+
+
+def num_top_logprobs(count: int | None, field: str) -> int | None:
+    """Checked here, under the name that the client gave it."""
+    if count is not None and not 0 <= count <= MAX_TOP_LOGPROBS:
+        raise RequestError(f"{field} must be an integer, from 0 to {MAX_TOP_LOGPROBS}; got {count}", field)
+    return count
 
 
 def split_prompts(given: str | list[Any], field: str, n: int) -> list[Prompt]:

@@ -1,0 +1,73 @@
+"""The fields that constrain an output, as OpenAI, vLLM and SGLang spell them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from minisgl.core import RequestError
+from minisgl.server.bodies import parse, without_nulls
+from minisgl.server.sampling_fields import SamplingFields
+
+
+class _Schema(Struct):
+    schema: dict[str, Any]
+
+
+class ConstraintFields(SamplingFields, kw_only=True):
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | str | None = None
+    guided_json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    guided_regex: str | None = None
+    choice: list[str] | None = None
+    guided_choice: list[str] | None = None
+
+    def constraint(self) -> tuple[dict[str, Any], str]:
+        """As keywords of `SamplingParams`, and the field that it came in."""
+        match list(self._constraints()):
+            case []:
+                return {}, ""
+            case [(field, name, value)]:
+                return {name: _schema(value, field) if name == "json_schema" else value}, field
+            case several:
+                first, second = several[0][0], several[1][0]
+                raise RequestError(f"{first} and {second} both constrain the output; give one", second)
+
+    def _constraints(self) -> Iterator[tuple[str, str, Any]]:
+        match without_nulls(self.response_format or {}):
+            case {"type": "json_object", **rest}:
+                yield "response_format", "json_schema", rest.get("schema", {"type": "object"})
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                yield "response_format", "json_schema", schema
+            case other if other and other.get("type") != "text":
+                raise RequestError(
+                    "response_format takes the type text, json_object, or json_schema with json_schema.schema",
+                    "response_format",
+                )
+        for key, value in without_nulls(self.structured_outputs or {}).items():
+            if key in ("json", "regex", "choice"):
+                yield "structured_outputs", "json_schema" if key == "json" else key, value
+            elif key == "json_object" and value is True:
+                yield "structured_outputs", "json_schema", {"type": "object"}
+            elif value is not False:
+                message = f"structured_outputs.{key:.40} is not supported by this server"
+                raise RequestError(message, "structured_outputs")
+        for name, guided in (
+            ("json_schema", "guided_json"),
+            ("regex", "guided_regex"),
+            ("choice", "guided_choice"),
+        ):
+            for field in (name, guided):
+                if (value := getattr(self, field)) is not None:
+                    yield field, name, value
+
+
+def _schema(value: Any, field: str) -> dict[str, Any]:
+    """One that came as a string has escaped the checks on the body, and gets them here."""
+    try:
+        return parse({"schema": json.loads(value) if isinstance(value, str) else value}, _Schema, {}).schema
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{field} must give a JSON schema, which is an object: {error}", field) from None

@@ -1,0 +1,95 @@
+"""Log probabilities, as each protocol spells them."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from minisgl.core.logprob import Logprob
+
+
+def chat_logprobs(entries: list[Logprob]) -> dict[str, Any]:
+    def spelled(spelling: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": _name(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+    content = [
+        spelled(entry.spelling, entry.logprob)
+        | {"top_logprobs": [spelled(spelling, logprob) for _, spelling, logprob in _top(entry)]}
+        for entry in entries
+    ]
+    return {"content": content, "refusal": None}
+
+
+class TextLogprobs:
+    """One choice's in /v1/completions. It counts the characters so far, for `text_offset`."""
+
+    def __init__(self, num_top: int) -> None:
+        self.num_top = num_top
+        self.offset = 0
+        self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def spell(self, prompt: list[Logprob], output: list[Logprob], text: str) -> dict[str, Any]:
+        """`text` starts with the prompt, if that has entries."""
+        entries = prompt + output
+        offsets = []
+        for spelling in [*_as_echoed(prompt, text.encode()), *(entry.spelling for entry in output)]:
+            offsets.append(self.offset)
+            self.offset += len(self.utf8.decode(spelling))
+        return {
+            "tokens": [_name(entry.spelling) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [None if entry.logprob is None else self._by_name(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, entry: Logprob) -> dict[str, float | None]:
+        named: dict[str, float | None] = {}
+        for _, spelling, logprob in _top(entry)[: self.num_top]:
+            named.setdefault(_name(spelling), logprob)  # of two that are spelled alike, the likelier
+        named.setdefault(_name(entry.spelling), entry.logprob)
+        return named
+
+
+def vllm_prompt_logprobs(entries: list[Logprob], num_top: int) -> list[dict[int, Any] | None]:
+    def by_id(entry: Logprob) -> dict[int, Any]:
+        own = {"logprob": entry.logprob, "rank": None, "decoded_token": _name(entry.spelling)}
+        return {entry.token_id: own} | {
+            token_id: {"logprob": logprob, "rank": rank, "decoded_token": _name(spelling)}
+            for rank, (token_id, spelling, logprob) in enumerate(_top(entry)[:num_top], 1)
+        }
+
+    return [None if entry.logprob is None else by_id(entry) for entry in entries]
+
+
+def sglang_logprobs(side: str, entries: list[Logprob], with_top: bool, with_text: bool) -> dict[str, Any]:
+    """`side` is "input" or "output"."""
+
+    def triple(token_id: int, spelling: bytes, logprob: float | None) -> tuple[Any, ...]:
+        return logprob, token_id, _name(spelling) if with_text else None
+
+    spelled: dict[str, Any] = {
+        f"{side}_token_logprobs": [triple(one.token_id, one.spelling, one.logprob) for one in entries]
+    }
+    if with_top:
+        spelled[f"{side}_top_logprobs"] = [[triple(*top) for top in _top(one)] or None for one in entries]
+    return spelled
+
+
+def _as_echoed(prompt: list[Logprob], text: bytes) -> Iterator[bytes]:
+    """Each token's share of the text. A tokenizer may have added a BOS, or a space before a word."""
+    at = 0
+    for entry in prompt:
+        shares = (entry.spelling, entry.spelling.removeprefix(b" "), b"")
+        share = next(share for share in shares if text.startswith(share, at))
+        at += len(share)
+        yield share
+
+
+def _top(entry: Logprob) -> list[tuple[int, bytes, float]]:
+    return list(zip(entry.top_ids, entry.top_spellings, entry.top_logprobs, strict=True))
+
+
+def _name(spelling: bytes) -> str:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:  # part of a character, as OpenAI writes it
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
