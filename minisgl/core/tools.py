@@ -11,6 +11,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}  # a JSON schema
+    strict: bool = False  # even a call that the model chooses to make must fit it
 
 
 class ToolOffer(Struct, frozen=True):
@@ -55,7 +56,7 @@ def _tool(tool: Any, field: str) -> Tool:
     if isinstance(function, dict):
         match function.get("name"), function.get("description"), function.get("parameters"):
             case str(name), str() | None as description, dict() | None as parameters:
-                return Tool(name, description or "", parameters or {})
+                return Tool(name, description or "", parameters or {}, function.get("strict") is True)
     raise RequestError(
         f"{field}.function needs a name, and may have a description (text) and parameters (a JSON schema)",
         "tools",

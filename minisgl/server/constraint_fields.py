@@ -44,7 +44,7 @@ class ConstraintFields(SamplingFields, kw_only=True):
                 yield "response_format", "json_schema", schema
             case other if other and other.get("type") != "text":
                 raise RequestError(
-                    "response_format takes the type text, json_object, or json_schema with json_schema.schema",
+                    "response_format takes text, json_object, or json_schema with json_schema.schema",
                     "response_format",
                 )
         for key, value in without_nulls(self.structured_outputs or {}).items():

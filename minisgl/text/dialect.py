@@ -54,7 +54,9 @@ class Dialect:
             form = TOOL_FORMATS[tool_parser]
             markers += form.markers
             tools = {tool.name: parameter_types(tool) if form.tags else {} for tool in offer.tools}
-            calls = (offer, form) if is_forced or answer else None
+            # A grammar would turn tags into JSON, which is too high a price for a call that is optional.
+            is_strict = form.open and not form.tags and any(tool.strict for tool in offer.tools)
+            calls = (offer, form) if is_forced or is_strict or answer else None
             answer = None if is_forced else answer
 
         reading = Reading(

@@ -28,9 +28,7 @@ class ToolFormat:
     # A call may also be its name, an optional id and its JSON arguments; JSON calls then form a list.
     id_marker: str = ""
     arguments_marker: str = ""
-    # How a grammar spells JSON calls. The parser takes any of the usual spellings.
-    arguments_key: str = "arguments"
-    separator: str = "\n"
+    arguments_key: str = "arguments"  # in a grammar; the parser takes either of the usual two
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -58,7 +56,7 @@ TOOL_FORMATS = MappingProxyType(
         "minimax-m2": ToolFormat("<minimax:tool_call>", "</minimax:tool_call>", _MINIMAX),
         **dict.fromkeys(("glm45", "glm47"), ToolFormat("<tool_call>", "</tool_call>", _GLM)),
         "mistral": ToolFormat("[TOOL_CALLS]", id_marker="[CALL_ID]", arguments_marker="[ARGS]"),
-        **dict.fromkeys(("llama3_json", "llama3"), ToolFormat(arguments_key="parameters", separator="; ")),
+        **dict.fromkeys(("llama3_json", "llama3"), ToolFormat(arguments_key="parameters")),
     }
 )
 REASONING_FORMATS = MappingProxyType(

@@ -57,43 +57,55 @@ class GrammarWriter:
             endings.append("answer")
             rules.append(f"answer: {answer[0]}")
         if calls:
-            endings.append("calls")
-            rules += self._calls(*calls)
+            offer, form = calls
+            rules += self._calls(offer, form)
+            if answer or offer.choice == "required":
+                endings.append(f"{self._marker(form.open)} calls")
+            else:  # the model may say anything, but its calls must fit
+                endings += [_ANY_TEXT, "preface calls"]
+                rules.append(self._text_up_to("preface", form.open))
         start = f"({' | '.join(endings)})"
         if reasoning:
             markers, is_open = reasoning
             thought = r"thought /\n{1,2}/?"
             start = f"{thought} {start}" if is_open else f"({self._marker(markers.open)} {thought})? {start}"
-            # As text, the marker would be just more reasoning, unless the rule ends at its first match.
-            rule = "thought" if markers.close in self.control_ids else "thought[lazy]"
-            rules.append(f"{rule}: {_ANY_TEXT} {self._marker(markers.close)}")
+            rules.append(self._text_up_to("thought", markers.close))
         source = "\n".join([f"start: {start}", *rules])
         return Grammar(LLMatcher.grammar_from_lark(source), answer[1] if answer else "tools")
 
     def _calls(self, offer: ToolOffer, form: ToolFormat) -> list[str]:
+        """The rule `calls`, which starts behind the first opening marker."""
         tools = [tool for tool in offer.tools if offer.only in (None, tool.name)]
-        opening, closing = self._marker(form.open), self._marker(form.close)
+        opening = self._marker(form.open)
+        heads = [_quoted(f'{{"name": "{tool.name}", "{form.arguments_key}": ') for tool in tools]
+        before, tail, between, after = "", '"}"', '"; "', ""
         if form.arguments_marker in self.control_ids:
             call_id = f"({self._marker(form.id_marker)} /[A-Za-z0-9]{{9}}/)?"
-            marker = self._marker(form.arguments_marker)
-            heads, tail = [f"{_quoted(tool.name)} {call_id} {marker}" for tool in tools], ""
-            around, each, separator = "%s", f"{opening} call", ""
-        else:
-            heads = [_quoted(f'{{"name": "{tool.name}", "{form.arguments_key}": ') for tool in tools]
-            tail, separator = '"}"', _quoted(form.separator)
-            around, each = "%s", rf'{opening} "\n" call "\n" {closing}' if form.open else "call"
-            if form.arguments_marker:
-                around, each, separator = f'{opening} " "? "[" %s "]"', "call", '", "'
-        several = offer.parallel and offer.only is None
+            heads = [
+                f"{_quoted(tool.name)} {call_id} {self._marker(form.arguments_marker)}" for tool in tools
+            ]
+            tail, between = "", opening
+        elif form.arguments_marker:
+            before, between, after = '" "? "["', '", "', '"]"'
+        elif form.open:
+            before, after = r'"\n"', rf'"\n" {self._marker(form.close)}'
+            between = rf'{after} "\n" {opening} {before}'
+        more = f"({between} call)*" if offer.parallel and offer.only is None else ""
         return [
-            "calls: " + around % (f"{each} ({separator} {each})*" if several else each),
+            f"calls: {before} call {more} {after}",
             "call: " + " | ".join(f"{head} arguments_{at} {tail}" for at, head in enumerate(heads)),
             # Tools come from other people's code, so keywords that can't be enforced must not refuse them.
             *(f"arguments_{at}: {_json(_arguments(tool), lenient=True)}" for at, tool in enumerate(tools)),
         ]
 
+    def _text_up_to(self, rule: str, marker: str) -> str:
+        # As text, the marker would be just more text, unless the rule ends at its first match.
+        return f"{rule}{'' if marker in self.control_ids else '[lazy]'}: {_ANY_TEXT} {self._marker(marker)}"
+
     def _marker(self, marker: str) -> str:
-        return f"<[{self.control_ids[marker]}]>" if marker in self.control_ids else _quoted(marker)
+        if marker in self.control_ids:
+            return f"<[{self.control_ids[marker]}]>"
+        return marker and _quoted(marker)
 
 
 def _arguments(tool: Tool) -> dict[str, Any]:

@@ -1,0 +1,167 @@
+"""Tools, schemas and logprobs from a live server. The model is random: grammars make it say things."""
+
+import json
+import re
+from typing import Literal
+
+import pytest
+
+from tests.checkpoints import BOS, EOS
+from tests.server.calls import CHAT, COMPLETIONS, HI, complete, post, refusal, stream
+from tests.server.test_openai_sdk import connect, openai
+
+pydantic = pytest.importorskip("pydantic")
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Pet | None
+    big: bool
+
+
+# The prompt of a template that ignores tools would not fit this server's context, byte by byte.
+TOOL = openai.pydantic_function_tool(Pet, name="adopt")
+SCHEMA = Home.model_json_schema() | {"additionalProperties": False}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+
+
+def test_the_sdk_parses_and_streams_a_schema(server):
+    asked = {"model": "any", "messages": HI, "response_format": Home, "n": 2, "seed": 1}
+    with connect(server) as client:
+        whole = client.chat.completions.parse(**asked)
+        with client.chat.completions.stream(**asked) as events:
+            streamed = events.get_final_completion()
+    homes = [choice.message.parsed for choice in whole.choices]
+    assert [type(home) for home in homes] == [Home, Home]
+    assert [choice.message.parsed for choice in streamed.choices] == homes
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "adopt"}}])
+def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server, choice):
+    asked = {"model": "any", "tools": [TOOL], "tool_choice": choice, "parallel_tool_calls": False, "n": 2}
+    with connect(custom_server) as client:
+        whole = client.chat.completions.parse(messages=HI, **asked)
+        with client.chat.completions.stream(messages=HI, **asked) as events:
+            deltas = [event for event in events if event.type == "tool_calls.function.arguments.delta"]
+            streamed = events.get_final_completion()
+        assert len(deltas) > 4
+        ids = set()
+        for one in whole.choices + streamed.choices:
+            [call] = one.message.tool_calls
+            assert (one.finish_reason, call.function.name) == ("tool_calls", "adopt")
+            assert isinstance(call.function.parsed_arguments, Pet)
+            assert not one.message.content
+            ids.add(call.id)
+        assert len(ids) == 4
+        history = [*HI, one.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
+        assert (
+            client.chat.completions.create(model="any", messages=history, max_tokens=1).usage.prompt_tokens
+            > 60
+        )
+
+
+def test_a_call_that_is_cut_off_ends_with_length(custom_server):
+    asked = {"messages": HI, "tools": [TOOL], "tool_choice": "required", "max_tokens": 48}
+    [whole] = post(custom_server, CHAT, **asked)["choices"]
+    *chunks, last = (chunk["choices"][0] for chunk in stream(custom_server, CHAT, **asked))
+    pieces = [
+        call["function"]["arguments"] for chunk in chunks for call in chunk["delta"].get("tool_calls", ())
+    ]
+    assert "".join(pieces) == whole["message"]["tool_calls"][0]["function"]["arguments"] != ""
+    assert whole["finish_reason"] == last["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("schema", [{"type": "colour"}, {"type": "string", "pattern": "(["}])
+def test_a_bad_schema_is_refused_before_the_stream(server, schema):
+    asked = {"messages": HI, "response_format": schema_format(schema), "stream": True}
+    assert refusal(server.http.post(CHAT, json=asked))["param"] == "response_format"
+
+
+@pytest.mark.parametrize("space", " \n")
+def test_whitespace_is_bounded(server, space):
+    asked = {"messages": HI, "logit_bias": {ord(space): 100}, "seed": 1}
+    [choice] = post(server, CHAT, response_format=schema_format(SCHEMA), **asked)["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert Home.model_validate_json(choice["message"]["content"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}", "ignore_eos": True, "min_tokens": 9}, "[0-9]{3}"),
+        ({"guided_regex": "a|b"}, "a|b"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_json": {"type": "boolean"}}, "true|false"),
+        ({"json_schema": json.dumps({"type": "null"})}, "null"),
+        ({"structured_outputs": {"choice": ["yes"], "json": None}}, "yes"),
+        ({"structured_outputs": {"json": {"const": 7}}}, "7"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {ord("}"): 100}}, "{}"),
+    ],
+)
+def test_each_spelling_of_a_constraint(server, fields, pattern):
+    assert re.fullmatch(pattern, complete(server, "Hi", **fields)["text"])
+    assert re.fullmatch(pattern, post(server, "/generate", text="Hi", sampling_params=fields)["text"])
+
+
+def test_chat_logprobs_are_finite_and_their_bytes_are_the_text(server):
+    asked = {"model": "any", "messages": HI, "logprobs": True, "top_logprobs": 2}
+    asked["extra_body"] = {"guided_choice": ["ñ猫"], "top_k": 1}
+    with connect(server) as client:
+        [whole] = client.chat.completions.create(**asked).choices
+        with client.chat.completions.stream(**asked) as events:
+            [streamed] = events.get_final_completion().choices
+    for choice in (whole, streamed):
+        entries = choice.logprobs.content
+        assert (
+            bytes(byte for entry in entries for byte in entry.bytes).decode()
+            == choice.message.content
+            == "ñ猫"
+        )
+        assert all(len(entry.top_logprobs) == 2 for entry in entries)
+        assert all(-9999 <= one.logprob <= 0 for entry in entries for one in (entry, *entry.top_logprobs))
+
+
+def test_a_skipped_special_token_has_no_bytes(server):
+    [choice] = post(server, CHAT, messages=HI, logprobs=True, max_tokens=1, logit_bias={BOS: 100})["choices"]
+    assert (choice["message"]["content"], choice["logprobs"]["content"][0]["bytes"]) == ("", [])
+
+
+def test_echo_scores_the_prompt_also_from_the_cache(server):
+    prompt = "né " + "long enough to be cached"
+    first, again = (
+        complete(server, given, echo=True, logprobs=1, max_tokens=0) for given in (prompt, [*prompt.encode()])
+    )
+    assert first["text"] == again["text"] == prompt
+    scores = first["logprobs"]
+    assert scores["tokens"][:4] == ["n", r"bytes:\xc3", r"bytes:\xa9", " "]
+    assert scores["text_offset"] == [0, 1, *range(1, len(prompt))]
+    assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+    assert again["logprobs"]["token_logprobs"][1:] == pytest.approx(scores["token_logprobs"][1:], abs=1e-4)
+
+
+def test_echo_streams_and_the_stop_token_keeps_its_entry(server):
+    asked = {"prompt": "Hi", "echo": True, "logprobs": 0, "logit_bias": {EOS: 100}, "prompt_logprobs": 2}
+    [whole] = post(server, COMPLETIONS, **asked)["choices"]
+    assert [chunk["choices"][0]["logprobs"] for chunk in stream(server, COMPLETIONS, **asked)] == [
+        whole["logprobs"]
+    ]
+    assert whole["logprobs"]["tokens"] == ["H", "i", "</s>"]
+    assert [len(top) for top in whole["logprobs"]["top_logprobs"][1:]] == [1, 1]
+    first, second = whole["prompt_logprobs"]
+    assert (first, second[str(ord("i"))]["logprob"]) == (None, whole["logprobs"]["token_logprobs"][1])
+    assert {entry["rank"] for entry in second.values()} >= {1, 2}
+
+
+def test_generate_returns_logprobs(server):
+    asked = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2, "temperature": 0}
+    reply = post(server, "/generate", text="Hi!", max_new_tokens=3, **asked)
+    info = reply["meta_info"]
+    assert [token for _, token, _ in info["input_token_logprobs"]] == [*b"i!"]
+    assert [token for _, token, _ in info["output_token_logprobs"]] == reply["output_ids"]
+    assert [top[0][1] for top in info["output_top_logprobs"]] == reply["output_ids"]
