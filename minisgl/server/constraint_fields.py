@@ -11,8 +11,10 @@ from minisgl.server.bodies import parse, without_nulls
 from minisgl.server.sampling_fields import SamplingFields
 
 
-class _Schema(Struct):
-    schema: dict[str, Any]
+class _Constraint(Struct):
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
 
 
 class ConstraintFields(SamplingFields, kw_only=True):
@@ -31,7 +33,7 @@ class ConstraintFields(SamplingFields, kw_only=True):
             case []:
                 return {}, ""
             case [(field, name, value)]:
-                return {name: _schema(value, field) if name == "json_schema" else value}, field
+                return {name: _checked(field, name, value)}, field
             case several:
                 first, second = several[0][0], several[1][0]
                 raise RequestError(f"{first} and {second} both constrain the output; give one", second)
@@ -65,9 +67,12 @@ class ConstraintFields(SamplingFields, kw_only=True):
                     yield field, name, value
 
 
-def _schema(value: Any, field: str) -> dict[str, Any]:
-    """One that came as a string has escaped the checks on the body, and gets them here."""
+def _checked(field: str, name: str, value: Any) -> Any:
+    """The next process can read only the right type, and JSON in a string has had no check yet."""
     try:
-        return parse({"schema": json.loads(value) if isinstance(value, str) else value}, _Schema, {}).schema
+        value = json.loads(value) if name == "json_schema" and isinstance(value, str) else value
+        if (checked := getattr(parse({name: value}, _Constraint, {}), name)) is not None:
+            return checked
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{field} must give a JSON schema, which is an object: {error}", field) from None
+        raise RequestError(f"{field} can't be used: {error}", field) from None
+    raise RequestError(f"{field} must give a JSON schema, which is an object", field)

@@ -80,34 +80,32 @@ class CallParser:
     def _json_call(self) -> Wait[bool]:
         """{"name": "f", "arguments": {...}}, in any order."""
         cursor = self.cursor
-        name, arguments, has_begun = "", None, False
+        # Without a marker, a name alone is just JSON.
+        name, arguments, has_begun = "", "{}" if self.format.open else "", False
         if not (yield from cursor.accept("{")):
             return False
         while (key := (yield from self._json_key())) is not None:
             is_arguments = key in ("arguments", "parameters")
             if has_begun or key in ("type", "id"):
-                yield from self._json_value()
+                yield from self._json_text()
             elif key == "name":
-                name = yield from self._json_value()
+                name = _decoded((yield from self._json_text()))
                 if not isinstance(name, str) or name not in self.reading.tools:
                     return False
             elif is_arguments and name and (yield from cursor.peek("{")):
                 if not (has_begun := (yield from self._json_arguments(name))):
                     return False
             elif is_arguments:  # before the name, or wrapped in a string: they can't be streamed
-                value = yield from self._json_value()
-                arguments = _decoded(value or "{}") if isinstance(value, str | None) else value
+                arguments = yield from self._json_text()
             else:
                 return False
             yield from cursor.run()
             if not (yield from cursor.accept(",")):
                 break
         is_closed = yield from cursor.accept("}")
-        if arguments is None and self.format.open:  # without a marker, a name alone is just JSON
-            arguments = {}
-        if not has_begun and is_closed and name and isinstance(arguments, dict):
+        if not has_begun and is_closed and name and (arguments := _as_object(arguments)):
             self._begin(name)
-            self._argue(_encoded(arguments))
+            self._argue(arguments)
             return True
         return has_begun
 
@@ -115,17 +113,17 @@ class CallParser:
         yield from self.cursor.run()
         if not (yield from self.cursor.peek('"')):
             return None
-        key = yield from self._json_value()
+        key = _decoded((yield from self._json_text()))
         yield from self.cursor.run()
         if not (yield from self.cursor.accept(":")):
             return None
         yield from self.cursor.run()
         return str(key)
 
-    def _json_value(self) -> Wait[Any]:
+    def _json_text(self) -> Wait[str]:
         pieces: list[str] = []
         yield from self.cursor.json_value(pieces.append)
-        return _decoded("".join(pieces))
+        return "".join(pieces)
 
     def _json_arguments(self, name: str, call_id: str = "") -> Wait[bool]:
         if not (yield from self.cursor.accept("{")):
@@ -216,6 +214,15 @@ class CallParser:
             self.content(spoken.lstrip() if self.num_calls and not self.has_spoken else spoken)
             self.held_space, self.has_spoken = [], True
         self.held_space.append(text[len(words) :])
+
+
+def _as_object(text: str) -> str:
+    """The JSON of arguments, out of any string around it; empty if they are no object."""
+    if isinstance(value := _decoded(text), str):
+        value = _decoded(text := value or "{}")
+    if value in (None, {}):
+        return "{}"
+    return text if isinstance(value, dict) else ""
 
 
 def _typed(raw: str, types: list[str]) -> str:

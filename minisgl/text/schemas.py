@@ -74,17 +74,19 @@ def check_offer(offer: ToolOffer) -> None:
 def parameter_types(tool: Tool) -> dict[str, list[str]]:
     """The JSON types that each parameter may have; none where the schema doesn't say."""
     root = tool.parameters
+    properties: dict[str, Any] = {}
+    for part in _branches(root, root):
+        properties |= _mapping(part.get("properties"))
     return {
         key: sorted({name for branch in _branches(schema, root) for name in _own_types(branch)})
-        for part in _branches(root, root)
-        for key, schema in _mapping(part.get("properties")).items()
+        for key, schema in properties.items()
     }
 
 
 def _own_types(schema: dict[str, Any]) -> list[str]:
     if "type" in schema:
         return [name for name in _listed(schema["type"]) if name in _TYPES]
-    values = _listed(schema.get("enum", schema.get("const")))
+    values = _listed(schema.get("enum", schema.get("const")))[:_MAX_REFERENCES]
     return ["string"] if values and all(isinstance(value, str) for value in values) else []
 
 

@@ -93,6 +93,8 @@ def test_a_bad_prompt_is_refused(server, prompt):
         (CHAT, {"messages": HI, "guided_json": '{"const": "\\ud83e"}'}, "guided_json"),
         (CHAT, {"messages": HI, "structured_outputs": {"choice": [5]}}, "structured_outputs"),
         (CHAT, {"messages": HI, "top_logprobs": 21, "logprobs": True}, "top_logprobs"),
+        (CHAT, {"messages": HI, "structured_outputs": {"regex": 5}}, "structured_outputs"),
+        (CHAT, {"messages": HI, "json_schema": "null"}, "json_schema"),
         (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         (COMPLETIONS, {"prompt": "Hi", "logprobs": 21, "echo": True}, "logprobs"),
         (COMPLETIONS, {"prompt": "Hi", "prompt_logprobs": -1}, "prompt_logprobs"),

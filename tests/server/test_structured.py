@@ -8,7 +8,7 @@ import pytest
 
 from tests.checkpoints import BOS, EOS
 from tests.server.calls import CHAT, COMPLETIONS, HI, complete, post, refusal, stream
-from tests.server.test_openai_sdk import connect, openai
+from tests.server.test_openai_sdk import connect
 
 pydantic = pytest.importorskip("pydantic")
 
@@ -22,8 +22,9 @@ class Home(pydantic.BaseModel):
     big: bool
 
 
-# The prompt of a template that ignores tools would not fit this server's context, byte by byte.
-TOOL = openai.pydantic_function_tool(Pet, name="adopt")
+# Short, since each byte is a token.
+KIND = {"properties": {"kind": {"enum": ["cat", "dog"]}}, "required": ["kind"]}
+TOOL = {"type": "function", "function": {"name": "adopt", "parameters": KIND, "strict": True}}
 SCHEMA = Home.model_json_schema() | {"additionalProperties": False}
 
 
@@ -55,7 +56,7 @@ def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server, cho
         for one in whole.choices + streamed.choices:
             [call] = one.message.tool_calls
             assert (one.finish_reason, call.function.name) == ("tool_calls", "adopt")
-            assert isinstance(call.function.parsed_arguments, Pet)
+            assert Pet.model_validate(call.function.parsed_arguments)
             assert not one.message.content
             ids.add(call.id)
         assert len(ids) == 4
@@ -67,7 +68,7 @@ def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server, cho
 
 
 def test_a_call_that_is_cut_off_ends_with_length(custom_server):
-    asked = {"messages": HI, "tools": [TOOL], "tool_choice": "required", "max_tokens": 48}
+    asked = {"messages": HI, "tools": [TOOL], "tool_choice": "required", "max_tokens": 50}
     [whole] = post(custom_server, CHAT, **asked)["choices"]
     *chunks, last = (chunk["choices"][0] for chunk in stream(custom_server, CHAT, **asked))
     pieces = [
