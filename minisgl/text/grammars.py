@@ -34,6 +34,8 @@ def answer_rule(params: SamplingParams, field: str) -> tuple[str, str] | None:
     if params.regex is not None:
         if not isinstance(params.regex, str):
             raise RequestError(f"{field} must give a regular expression as a string", field)
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise RequestError(f"{field} has a regular expression that ends in a lone backslash", field)
         return f"/{regex_to_lark(params.regex or '()', '')}/", field
     choice = params.choice
     if not isinstance(choice, list | tuple) or not choice or not all(isinstance(one, str) for one in choice):

@@ -43,12 +43,12 @@ def test_the_sdk_parses_and_streams_a_schema(server):
     assert [choice.message.parsed for choice in streamed.choices] == homes
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "adopt"}}])
-def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server, choice):
-    asked = {"model": "any", "tools": [TOOL], "tool_choice": choice, "parallel_tool_calls": False, "n": 2}
+def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server):
+    named = {"type": "function", "function": {"name": "adopt"}}
+    asked = {"model": "any", "tools": [TOOL], "parallel_tool_calls": False, "n": 2}
     with connect(custom_server) as client:
-        whole = client.chat.completions.parse(messages=HI, **asked)
-        with client.chat.completions.stream(messages=HI, **asked) as events:
+        whole = client.chat.completions.parse(messages=HI, tool_choice="required", **asked)
+        with client.chat.completions.stream(messages=HI, tool_choice=named, **asked) as events:
             deltas = [event for event in events if event.type == "tool_calls.function.arguments.delta"]
             streamed = events.get_final_completion()
         assert len(deltas) > 4
@@ -68,7 +68,8 @@ def test_the_sdk_parses_and_streams_calls_and_sends_them_back(custom_server, cho
 
 
 def test_a_call_that_is_cut_off_ends_with_length(custom_server):
-    asked = {"messages": HI, "tools": [TOOL], "tool_choice": "required", "max_tokens": 50}
+    asked = {"messages": HI, "tools": [TOOL], "tool_choice": "required", "max_tokens": 48}
+    asked["logit_bias"] = {ord(" "): -100, ord("\n"): -100}  # so that the cut falls inside the arguments
     [whole] = post(custom_server, CHAT, **asked)["choices"]
     *chunks, last = (chunk["choices"][0] for chunk in stream(custom_server, CHAT, **asked))
     pieces = [

@@ -214,6 +214,7 @@ DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(MAX_SCHEMA_DEPT
         ({"json_schema": {"const": object()}}, None, "json_schema"),
         ({"json_schema": "{}"}, None, "json_schema"),
         ({"regex": 5}, None, "regex"),
+        ({"regex": "a\\"}, None, "regex"),
         ({"choice": []}, None, "choice"),
         ({"choice": "ab"}, None, "choice"),
         ({"regex": "a", "choice": ["a"]}, None, "choice"),
