@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minisgl.server.errors import response_for
 
-OPEN_PATHS = frozenset({"/health"})
+OPEN_PATHS = frozenset({"/health", "/"})  # the chat page asks for the key itself
 
 
 class RequireKey:
@@ -24,7 +24,7 @@ class RequireKey:
         else:
             message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
             refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-            await response_for(refusal)(scope, receive, send)
+            await response_for(refusal, scope["path"])(scope, receive, send)
 
     def _is_key(self, header: bytes, value: bytes) -> bool:
         if header == b"authorization" and value[:7].lower() == b"bearer ":

@@ -6,7 +6,14 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
 from minisgl.core import EngineError, RequestError
-from minisgl.server import generate_api, openai_api, operations_api
+from minisgl.server import (
+    anthropic_api,
+    generate_api,
+    openai_api,
+    operations_api,
+    responses_api,
+    tokenizer_api,
+)
 from minisgl.server.api_key import RequireKey
 from minisgl.server.client import EngineClient, QueueFullError
 from minisgl.server.errors import error_response, wrong_route_response
@@ -15,7 +22,7 @@ from minisgl.server.openapi import describe_api
 
 def create_app(client: EngineClient) -> FastAPI:
     app = FastAPI(title="minisgl", openapi_url=None)
-    for api in (openai_api, generate_api, operations_api):
+    for api in (openai_api, responses_api, anthropic_api, generate_api, tokenizer_api, operations_api):
         app.include_router(api.routes(client))
     for status in (404, 405):
         app.add_exception_handler(status, wrong_route_response)

@@ -21,6 +21,7 @@ from minisgl.core.messages import (
     TextOutput,
 )
 from minisgl.core.model_spec import Checkpoint
+from minisgl.core.queries import Answer, Query, Question
 from minisgl.server.generation import Generation
 from minisgl.server.metrics import Metrics
 from minisgl.transport import AsyncInbox, Outbox
@@ -28,6 +29,7 @@ from minisgl.transport import AsyncInbox, Outbox
 SHUTTING_DOWN = "the server is shutting down"
 _STEPS_AT_ONCE = 32
 _SCHEDULER_GRACE_SECONDS = 30
+_ANSWER_SECONDS = 120
 
 
 class QueueFullError(Exception):
@@ -47,14 +49,15 @@ class EngineClient:
         self._stop_reason = ""
         self._started = asyncio.Event()
         self._seconds_without_status = 0
-        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | Status | list[TextEvent])
+        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | Status | Answer | list[TextEvent])
         self._scheduler = Outbox(socket_folder, "scheduler")
         self._tokenizers = [Outbox(socket_folder, f"tokenizer-{i}") for i in range(config.num_tokenizer or 1)]
         self._next_tokenizer = itertools.cycle(self._tokenizers)
         self._next_id = 0
         self._tracked: dict[int, Generation] = {}  # what the engine is working on
         self._open: set[Generation] = set()  # what a client is waiting for, or still reading
-        self._num_open_sequences = 0
+        self._num_open_sequences = 0  # a query counts as one
+        self._asked: dict[int, asyncio.Queue[Answer | None]] = {}  # None: the engine has stopped
 
     def check_health(self) -> None:
         """Raises EngineError unless a request would be served now."""
@@ -84,6 +87,24 @@ class EngineClient:
             await generation.admitted()
             yield generation
 
+    async def ask(self, question: Question) -> Any:
+        """A tokenizer process's answer. Raises what `generate` raises."""
+        with self._room_for(1, "body") as [id]:
+            await self.ready()
+            self._asked[id] = asyncio.Queue()
+            try:
+                next(self._next_tokenizer).send(Query(id, question))
+                answer = await asyncio.wait_for(self._asked[id].get(), _ANSWER_SECONDS)
+            except TimeoutError:
+                raise EngineError(f"the tokenizer did not answer within {_ANSWER_SECONDS} s") from None
+            finally:
+                del self._asked[id]
+        if answer is None:
+            raise EngineError(self._stop_reason)
+        if answer.refusal:
+            raise RequestError(*answer.refusal)
+        return answer.value
+
     async def flush_cache(self) -> None:
         await self.ready()
         self._scheduler.send([FlushCache()])
@@ -97,6 +118,9 @@ class EngineClient:
                     self._route(message)
                 elif isinstance(message, Status):
                     self.status, self._seconds_without_status = message, 0
+                elif isinstance(message, Answer):
+                    if asker := self._asked.get(message.id):
+                        asker.put_nowait(message)
                 else:
                     self.max_seq_len = message.max_seq_len or self.max_seq_len
                     if not (num_loading := num_loading - 1):
@@ -120,7 +144,7 @@ class EngineClient:
     def drain(self) -> None:
         """Refuse new requests, and stop when the open ones have ended or their time is up."""
         self.is_draining = True
-        seconds = self.config.drain_timeout if self._open and self._started.is_set() else 0
+        seconds = self.config.drain_timeout if self._num_open_sequences and self._started.is_set() else 0
         asyncio.get_running_loop().call_later(seconds, self.stop, SHUTTING_DOWN)
 
     def stop(self, reason: str) -> None:
@@ -131,6 +155,8 @@ class EngineClient:
         for generation in self._tracked.values():
             generation.fail(EngineError(self._stop_reason))
         self._tracked.clear()
+        for asker in self._asked.values():
+            asker.put_nowait(None)
 
     def close(self) -> None:
         self._inbox.close()
@@ -140,19 +166,27 @@ class EngineClient:
     @contextmanager
     def _place_in_queue(self, submissions: list[Submission]) -> Iterator[Generation]:
         count = sum(submission.params.n for submission in submissions)
-        self._check_room(count, submissions[0].prompt_field if len(submissions) > 1 else "n")
-        generation = Generation(range(self._next_id, self._next_id + count))
+        with self._room_for(count, submissions[0].prompt_field if len(submissions) > 1 else "n") as ids:
+            generation = Generation(ids)
+            self._open.add(generation)
+            try:
+                yield generation
+            finally:
+                self._abandon(generation)
+                self._open.remove(generation)
+                self.metrics.count_ended(generation)
+
+    @contextmanager
+    def _room_for(self, count: int, field: str) -> Iterator[range]:
+        """New ids, which count against the queue's limit until the block is left."""
+        self._check_room(count, field)
         self._next_id += count
-        self._open.add(generation)
         self._num_open_sequences += count
         try:
-            yield generation
+            yield range(self._next_id - count, self._next_id)
         finally:
-            self._abandon(generation)
-            self._open.remove(generation)
             self._num_open_sequences -= count
-            self.metrics.count_ended(generation)
-            if self.is_draining and not self._open:
+            if self.is_draining and not self._num_open_sequences:
                 self.stop(SHUTTING_DOWN)
 
     def _check_room(self, count: int, field: str) -> None:

@@ -1,7 +1,8 @@
-"""Every failure in OpenAI's shape."""
+"""Every failure in OpenAI's shape, or on Anthropic's routes in Anthropic's."""
 
 from http import HTTPStatus
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
 import msgspec
 from fastapi import Request, Response
@@ -10,7 +11,12 @@ from starlette.exceptions import HTTPException
 from minisgl.core import EngineError, RequestError
 from minisgl.server.client import QueueFullError
 
+ANTHROPIC_PATH = "/v1/messages"
+
 _RETRY_SECONDS = 1
+_ANTHROPIC_TYPES = MappingProxyType(
+    {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+)
 
 
 class ErrorDetail(msgspec.Struct):
@@ -22,6 +28,16 @@ class ErrorDetail(msgspec.Struct):
 
 class ErrorBody(msgspec.Struct):
     error: ErrorDetail
+
+
+class AnthropicErrorDetail(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(msgspec.Struct):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -40,14 +56,21 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, msgspec.to_builtins(ErrorBody(ErrorDetail(message, kind, param, status)))
 
 
-def response_for(error: Exception) -> Response:
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    detail = AnthropicErrorDetail(kind, body["error"]["message"])
+    return status, msgspec.to_builtins(AnthropicErrorBody("error", detail))
+
+
+def response_for(error: Exception, path: str) -> Response:
+    status, body = describe_for_anthropic(error) if path.startswith(ANTHROPIC_PATH) else describe(error)
     headers = {"Retry-After": str(_RETRY_SECONDS)} if status == 429 else getattr(error, "headers", None)
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-async def error_response(_: Request, error: Exception) -> Response:
-    return response_for(error)
+async def error_response(request: Request, error: Exception) -> Response:
+    return response_for(error, request.scope["path"])
 
 
 async def wrong_route_response(request: Request, error: Exception) -> Response:

@@ -44,7 +44,7 @@ class Generation:
         elif isinstance(event, Admitted):
             self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
             self._num_admitted += 1
-        elif isinstance(event, Rejected):
+        elif isinstance(event, Rejected) or event.param:
             self.fail(RequestError(event.message, event.param))
         else:
             self.fail(EngineError(event.message))

@@ -6,28 +6,43 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
-from minisgl.server.errors import ErrorBody
+from minisgl.server.anthropic_api import MessagesBody
+from minisgl.server.errors import ANTHROPIC_PATH, AnthropicErrorBody, ErrorBody
 from minisgl.server.generate_api import GenerateBody
 from minisgl.server.openai_api import ChatBody, CompletionBody
+from minisgl.server.responses_api import ResponsesBody
+from minisgl.server.tokenizer_api import DetokenizeBody, TokenizeBody
 
 _BODIES = MappingProxyType(
-    {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody, "/generate": GenerateBody}
+    {
+        "/v1/chat/completions": ChatBody,
+        "/v1/completions": CompletionBody,
+        "/generate": GenerateBody,
+        "/v1/responses": ResponsesBody,
+        "/v1/messages": MessagesBody,
+        "/v1/messages/count_tokens": MessagesBody,
+        "/tokenize": TokenizeBody,
+        "/detokenize": DetokenizeBody,
+    }
 )
+_NEVER_STREAMED = frozenset({"/v1/messages/count_tokens", "/tokenize", "/detokenize"})
 
 
 def describe_api(app: FastAPI, has_key: bool) -> dict[str, Any]:
-    (error, *bodies), schemas = msgspec.json.schema_components(
-        [ErrorBody, *_BODIES.values()], ref_template="#/components/schemas/{name}"
+    (openai_error, anthropic_error, *bodies), schemas = msgspec.json.schema_components(
+        [ErrorBody, AnthropicErrorBody, *_BODIES.values()], ref_template="#/components/schemas/{name}"
     )
     description = app.openapi() | {"components": {"schemas": schemas}}
     paths = description["paths"]
-    for methods in paths.values():
+    for path, methods in paths.items():
+        error = anthropic_error if path.startswith(ANTHROPIC_PATH) else openai_error
         for operation in methods.values():
             operation["responses"].pop("422", None)  # FastAPI's own check, which our routes can't fail
             operation["responses"]["default"] = {"description": "An error", "content": _as_json(error)}
     for path, body in zip(_BODIES, bodies, strict=True):
         paths[path]["post"]["requestBody"] = {"required": True, "content": _as_json(body)}
-        paths[path]["post"]["responses"]["200"]["content"]["text/event-stream"] = {}
+        if path not in _NEVER_STREAMED:
+            paths[path]["post"]["responses"]["200"]["content"]["text/event-stream"] = {}
     if has_key:
         description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         description["security"] = [{"key": []}]

@@ -1,4 +1,4 @@
-"""The routes for whoever runs the server: /health, /metrics, /server_info and /flush_cache."""
+"""The routes for whoever runs the server: /health, /metrics, /server_info, /model_info and /flush_cache."""
 
 import dataclasses
 from typing import Any
@@ -39,6 +39,11 @@ def routes(client: EngineClient) -> APIRouter:
             "memory_plan": status.memory_plan,
             "processes": [{"role": role, "pid": pid} for role, pid in processes],
         }
+
+    @router.get("/model_info")
+    async def model_info() -> dict[str, Any]:
+        path = client.config.model_path
+        return {"model_path": path, "tokenizer_path": path, "is_generation": True}
 
     @router.post("/flush_cache")
     async def flush_cache() -> dict[str, str]:

@@ -9,7 +9,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from minisgl.core import EngineError
+from minisgl.core import EngineError, RequestError
 from minisgl.core.completion import Completion
 from minisgl.core.messages import Submission, TextOutput
 from minisgl.server.client import EngineClient
@@ -37,6 +37,12 @@ class WireFormat(Protocol):
     def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterable[Event]: ...
 
     def closing(self, choices: list[Completion]) -> Iterable[Event]: ...
+
+
+class NamedEventFormat(WireFormat, Protocol):
+    """Its events are JSON objects with a `type`."""
+
+    def failure(self, choices: list[Completion], error: Exception) -> Iterable[Event]: ...
 
 
 class Reply(Response):
@@ -80,7 +86,7 @@ class Reply(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                     await asyncio.sleep(0)
                     body = b""
-                body += _frame(event)
+                body += self._frame(event)
             if body or generation.needs_keep_alive:
                 generation.silent_ticks = 0
                 await send({"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": more})
@@ -91,14 +97,29 @@ class Reply(Response):
         try:
             async for updates in generation.updates():
                 await send_events(event for update in updates for event in self.wire.update(choices, *update))
-            last = list(self.wire.closing(choices))
-        except EngineError as error:
-            last = [describe(error)[1]]
-        await send_events([*last, "[DONE]"], more=False)
+            last = self._last_events(choices, None)
+        except (EngineError, RequestError) as error:
+            last = self._last_events(choices, error)
+        await send_events(last, more=False)
+
+    def _last_events(self, choices: list[Completion], error: Exception | None) -> list[Event]:
+        return [describe(error)[1], "[DONE]"] if error else [*self.wire.closing(choices), "[DONE]"]
+
+    def _frame(self, event: Event) -> bytes:
+        """One server-sent event. A line break in plain text must not end it."""
+        if isinstance(event, str):
+            return "".join(f"data: {line}\n" for line in re.split(r"\r\n|\r|\n", event)).encode() + b"\n"
+        return b"data: " + msgspec.json.encode(event) + b"\n\n"
 
 
-def _frame(event: Event) -> bytes:
-    """One server-sent event. A line break in plain text must not end it."""
-    if isinstance(event, str):
-        return "".join(f"data: {line}\n" for line in re.split(r"\r\n|\r|\n", event)).encode() + b"\n"
-    return b"data: " + msgspec.json.encode(event) + b"\n\n"
+class NamedEventReply(Reply):
+    """Each event is named after its type, and the stream ends in the protocol's own way, without [DONE]."""
+
+    wire: NamedEventFormat
+
+    def _last_events(self, choices: list[Completion], error: Exception | None) -> list[Event]:
+        return list(self.wire.failure(choices, error) if error else self.wire.closing(choices))
+
+    def _frame(self, event: Event) -> bytes:
+        assert isinstance(event, dict)
+        return f"event: {event['type']}\n".encode() + super()._frame(event)

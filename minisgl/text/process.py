@@ -7,6 +7,8 @@ from contextlib import closing
 from minisgl.child import Orders, run_as_child
 from minisgl.core import RequestError
 from minisgl.core.messages import Ready, Rejected, SchedulerEvent, Submission
+from minisgl.core.queries import Query
+from minisgl.text.answers import answer
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from minisgl.text.tokenizer import load_tokenizer
@@ -29,15 +31,18 @@ def main(orders: Orders) -> None:
 
 def _encode_forever(encoder: Encoder, orders: Orders) -> None:
     folder = orders.socket_folder
-    inbox = Inbox(folder, f"tokenizer-{orders.index}", Submission)
+    inbox = Inbox(folder, f"tokenizer-{orders.index}", Submission | Query)
     scheduler, frontend = Outbox(folder, "scheduler"), Outbox(folder, "frontend")
     frontend.send(Ready())
     while True:
-        submission: Submission = inbox.receive()
+        message: Submission | Query = inbox.receive()
+        if isinstance(message, Query):
+            frontend.send(answer(message, encoder))
+            continue
         try:
-            scheduler.send(encoder.encode(submission))
+            scheduler.send(encoder.encode(message))
         except RequestError as error:
-            frontend.send([Rejected(id, str(error), error.param) for id in submission.ids])
+            frontend.send([Rejected(id, str(error), error.param) for id in message.ids])
 
 
 def _detokenize_forever(detokenizer: Detokenizer, folder: str) -> None:

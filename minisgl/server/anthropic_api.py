@@ -1,0 +1,158 @@
+"""Anthropic's /v1/messages and /v1/messages/count_tokens: what a request means."""
+
+import dataclasses
+import json
+from types import MappingProxyType
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from minisgl.core import RequestError
+from minisgl.core.messages import Chat, Submission
+from minisgl.core.queries import Tokenize
+from minisgl.core.tools import Tool, ToolOffer
+from minisgl.server.anthropic_format import AnthropicFormat
+from minisgl.server.bodies import parse, read_json, without_nulls
+from minisgl.server.client import EngineClient
+from minisgl.server.conversation import Conversation, text_of, text_of_block
+from minisgl.server.reply import NamedEventReply
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields
+
+_UNSUPPORTED = MappingProxyType(
+    {"n": (1,), "container": (), "mcp_servers": ([],), "chat_template": (), **UNSUPPORTED_SAMPLING}
+)
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[dict[str, Any]] | None = None
+
+
+class AnthropicTool(Struct):
+    name: str
+    type: Literal["custom"] | None = None  # the others run at Anthropic, or have schemas that only it knows
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+
+class AnthropicToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class MessagesBody(SamplingFields, kw_only=True):
+    messages: list[Turn]
+    system: str | list[dict[str, Any]] = ""
+    stop_sequences: list[str] | None = None
+    stream: bool = False
+    tools: list[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # the older name of output_config.format
+    chat_template_kwargs: dict[str, Any] = {}
+    cache_salt: str = ""
+
+    def submission(self, defaults: dict[str, Any]) -> Submission:
+        params = self.to_params(defaults | {"max_tokens": None}, stop="stop_sequences")
+        config = self.output_config or OutputConfig()
+        field = ""
+        if format := config.format or self.output_format:
+            params = dataclasses.replace(params, json_schema=format.schema)
+            field = "output_config.format" if config.format else "output_format"
+        thinking = self.thinking or Thinking("disabled")  # as at Anthropic, so the first block is the text
+        variables = {
+            "enable_thinking": thinking.type != "disabled",
+            "thinking_budget": thinking.budget_tokens,
+            "reasoning_effort": config.effort,
+        }
+        messages = self._chat_messages()
+        is_prefill = bool(messages) and messages[-1]["role"] == "assistant"
+        chat = Chat(
+            messages,
+            without_nulls(variables) | without_nulls(self.chat_template_kwargs),
+            continue_final_message=is_prefill and "tool_calls" not in messages[-1],
+            tools=self._offer(),
+        )
+        return Submission(chat, params, "messages", self.cache_salt, grammar_field=field)
+
+    def _chat_messages(self) -> list[dict[str, Any]]:
+        if not self.messages:
+            raise RequestError("messages must not be empty", "messages")
+        conversation = Conversation()
+        if system := text_of(self.system, "system"):
+            conversation.say("system", system)
+        for index, turn in enumerate(self.messages):
+            if isinstance(turn.content, list) and turn.content:
+                for place, block in enumerate(turn.content):
+                    _add_block(conversation, turn.role, block, f"messages[{index}].content[{place}]")
+            else:
+                conversation.say(turn.role, turn.content or "")
+        messages = conversation.finish()
+        is_empty_prefill = messages[-1:] == [{"role": "assistant", "content": ""}]
+        return messages[:-1] if is_empty_prefill else messages
+
+    def _offer(self) -> ToolOffer | None:
+        choice = self.tool_choice or AnthropicToolChoice("auto")
+        if choice.type == "tool" and not choice.name:
+            raise RequestError("tool_choice of type tool needs a name", "tool_choice")
+        if not self.tools and choice.type in ("auto", "none"):
+            return None
+        return ToolOffer(
+            [Tool(tool.name, tool.description or "", tool.input_schema or {}) for tool in self.tools],
+            "required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            choice.name if choice.type == "tool" else None,
+            parallel=not choice.disable_parallel_tool_use,
+        )
+
+
+def routes(client: EngineClient) -> APIRouter:
+    router = APIRouter(prefix="/v1/messages")
+    model_name = client.config.served_model_name or client.config.model_path
+
+    @router.post("")
+    async def messages(request: Request) -> Response:
+        body = parse(await read_json(request), MessagesBody, _UNSUPPORTED)
+        wire = AnthropicFormat(model_name, bool(body.thinking and body.thinking.display == "omitted"))
+        return NamedEventReply(client, [body.submission(client.sampling_defaults)], wire, body.stream)
+
+    @router.post("/count_tokens")
+    async def count_tokens(request: Request) -> dict[str, int]:
+        body = parse(await read_json(request), MessagesBody, _UNSUPPORTED)
+        return {"input_tokens": len(await client.ask(Tokenize(body.submission({}))))}
+
+    return router
+
+
+def _add_block(conversation: Conversation, role: str, block: dict[str, Any], field: str) -> None:
+    match role, block:
+        case "assistant", {"type": "thinking", "thinking": str(text)}:
+            conversation.think(text)
+        case "assistant", {"type": "redacted_thinking"}:
+            pass  # only Anthropic can read it
+        case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
+            conversation.call(call_id, name, json.dumps(given))
+        case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+            result = text_of(block.get("content"), f"{field}.content")
+            # Chat templates have no place for the flag.
+            conversation.report(call_id, f"Error: {result}" if block.get("is_error") else result)
+        case _:
+            conversation.say(role, text_of_block(block, field))

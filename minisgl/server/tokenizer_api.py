@@ -1,0 +1,63 @@
+"""/tokenize, /detokenize and /tokenizer_info, as vLLM spells them."""
+
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from minisgl.core import RequestError, SamplingParams
+from minisgl.core.messages import Chat, Submission
+from minisgl.core.queries import DescribeTokenizer, Detokenize, Tokenize
+from minisgl.server.bodies import parse, read_json
+from minisgl.server.client import EngineClient
+
+_UNSUPPORTED = MappingProxyType({"chat_template": (), "return_token_strs": (False,), "tools": ([],)})
+
+
+class TokenizeBody(msgspec.Struct):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def submission(self) -> Submission:
+        prompt: str | Chat
+        if self.prompt is not None and self.messages is None:
+            prompt, field = self.prompt, "prompt"
+        elif self.messages is not None and self.prompt is None:
+            options = self.chat_template_kwargs, self.add_generation_prompt, self.continue_final_message
+            prompt, field = Chat(self.messages, *options), "messages"
+        else:
+            raise RequestError("give exactly one of prompt and messages", "prompt")
+        return Submission(prompt, SamplingParams(), field, add_special_tokens=self.add_special_tokens)
+
+
+class DetokenizeBody(msgspec.Struct):
+    tokens: list[int]
+    skip_special_tokens: bool = False
+
+
+def routes(client: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = parse(await read_json(request), TokenizeBody, _UNSUPPORTED)
+        tokens = await client.ask(Tokenize(body.submission()))
+        # Past FastAPI's encoder, which would hold up every stream over a long list.
+        reply = {"tokens": tokens, "count": len(tokens), "max_model_len": client.max_seq_len}
+        return Response(msgspec.json.encode(reply), media_type="application/json")
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> dict[str, str]:
+        body = parse(await read_json(request), DetokenizeBody, {})
+        return {"prompt": await client.ask(Detokenize(body.tokens, body.skip_special_tokens))}
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> dict[str, str | None]:
+        return await client.ask(DescribeTokenizer())
+
+    return router
