@@ -101,7 +101,7 @@ class MessagesBody(SamplingFields, kw_only=True):
         if system := text_of(self.system, "system"):
             conversation.say("system", system)
         for index, turn in enumerate(self.messages):
-            if isinstance(turn.content, list) and turn.content:
+            if isinstance(turn.content, list):
                 for place, block in enumerate(turn.content):
                     _add_block(conversation, turn.role, block, f"messages[{index}].content[{place}]")
             else:

@@ -9,15 +9,17 @@ from fastapi import APIRouter, Request, Response
 from minisgl.core import RequestError, SamplingParams
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.queries import DescribeTokenizer, Detokenize, Tokenize
+from minisgl.core.tools import tool_offer
 from minisgl.server.bodies import parse, read_json
 from minisgl.server.client import EngineClient
 
-_UNSUPPORTED = MappingProxyType({"chat_template": (), "return_token_strs": (False,), "tools": ([],)})
+_UNSUPPORTED = MappingProxyType({"chat_template": (), "return_token_strs": (False,)})
 
 
 class TokenizeBody(msgspec.Struct):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] = []
     add_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
@@ -29,7 +31,7 @@ class TokenizeBody(msgspec.Struct):
             prompt, field = self.prompt, "prompt"
         elif self.messages is not None and self.prompt is None:
             options = self.chat_template_kwargs, self.add_generation_prompt, self.continue_final_message
-            prompt, field = Chat(self.messages, *options), "messages"
+            prompt, field = Chat(self.messages, *options, tool_offer(self.tools)), "messages"
         else:
             raise RequestError("give exactly one of prompt and messages", "prompt")
         return Submission(prompt, SamplingParams(), field, add_special_tokens=self.add_special_tokens)
