@@ -28,7 +28,7 @@ _UNSUPPORTED = MappingProxyType(
         "context_management": ([],),
         "moderation": (),
         "chat_template": (),
-        **{field: idle for field, idle in UNSUPPORTED_SAMPLING.items() if field != "top_logprobs"},
+        **UNSUPPORTED_SAMPLING,
     }
 )
 _STATEFUL = ("previous_response_id", "conversation")

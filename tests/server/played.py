@@ -10,6 +10,8 @@ from tests.server.test_engine_seam import run
 
 PROMPT_TOKENS, CACHED_TOKENS = 10, 4
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+# Short, since a tiny model's context must hold it a byte at a time.
+ONLY_ONE = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
 
 
 def said(text="", finish_reason=None, **fields):
@@ -31,7 +33,7 @@ def http_client(engine):
 
 
 def play(call, events):
-    """What `call(http_client)` returns when the engine sends these events, and the submission that it made."""
+    """What `call(http_client)` returns when the engine sends these events, and its submission."""
     results = []
 
     async def answer(engine):

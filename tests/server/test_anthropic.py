@@ -9,7 +9,7 @@ import pytest
 from minisgl.core.messages import Failed
 from minisgl.core.tools import Tool, ToolCall, ToolOffer
 from tests.server.calls import CHAT, HI, post
-from tests.server.played import THINKS_AND_CALLS, WEATHER, play, said
+from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, said
 from tests.server.test_engine_seam import run
 
 anthropic = pytest.importorskip("anthropic")
@@ -24,12 +24,14 @@ class Verdict(pydantic.BaseModel):
     answer: Literal["yes", "no"]
 
 
+def connect(server):
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, http_client=http)
+
+
 @pytest.fixture
 def messages(server):
-    http = anthropic.DefaultHttpxClient(trust_env=False)
-    with anthropic.Anthropic(
-        base_url=server.url, api_key="unused", max_retries=0, http_client=http
-    ) as client:
+    with connect(server) as client:
         yield client.messages
 
 
@@ -108,19 +110,17 @@ def test_the_helpers_parse_a_schema(messages, streamed):
 
 
 @whole_and_streamed
-def test_a_forced_call_can_be_answered(messages, streamed):
-    tool = {"name": "verdict", "input_schema": Verdict.model_json_schema() | {"additionalProperties": False}}
-    choice = {"type": "tool", "name": "verdict", "disable_parallel_tool_use": True}
-    message = ask(messages, streamed, tools=[tool], tool_choice=choice, max_tokens=200)
-    [call] = message.content
-    assert (message.stop_reason, call.name) == ("tool_use", "verdict")
-    Verdict(**call.input)
-    result = {
-        "role": "user",
-        "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Noted"}],
-    }
-    history = [*HI, {"role": "assistant", "content": message.content}, result]
-    assert ask(messages, streamed, messages=history, max_tokens=1).usage.output_tokens == 1
+def test_a_forced_call_can_be_answered(custom_server, streamed):
+    choice = {"type": "tool", "name": "f", "disable_parallel_tool_use": True}
+    with connect(custom_server) as client:
+        message = ask(
+            client.messages, streamed, tools=[{"name": "f", "input_schema": ONLY_ONE}], tool_choice=choice
+        )
+        [call] = message.content
+        assert (message.stop_reason, call.name, call.input) == ("tool_use", "f", {"a": 1})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "Noted"}
+        history = [*HI, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        assert ask(client.messages, streamed, messages=history, max_tokens=1).usage.output_tokens == 1
 
 
 def test_bad_requests_are_refused_in_anthropics_shape(server):

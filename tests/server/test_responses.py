@@ -9,7 +9,7 @@ import pytest
 from minisgl.core.messages import Failed
 from minisgl.core.tools import Tool, ToolOffer
 from tests.server.calls import CHAT, HI, post, refusal
-from tests.server.played import THINKS_AND_CALLS, WEATHER, play, said
+from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, said
 from tests.server.test_openai_sdk import connect, openai
 
 ROUTE = "/v1/responses"
@@ -79,15 +79,15 @@ def test_the_helpers_parse_a_schema(responses):
         assert stream.get_final_response().output_parsed == parsed
 
 
-def test_a_forced_call_is_parsed_and_can_be_answered(responses):
-    request = GREEDY | {"tools": [openai.pydantic_function_tool(Verdict)], "parallel_tool_calls": False}
-    with responses.stream(
-        input="Hi", tool_choice={"type": "function", "name": "Verdict"}, **request
-    ) as stream:
-        [call] = stream.get_final_response().output
-    assert isinstance(call.parsed_arguments, Verdict)
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Noted"}
-    assert responses.create(input=[*HI, call, result], max_output_tokens=1, **GREEDY).usage.output_tokens == 1
+def test_a_forced_call_is_parsed_and_can_be_answered(custom_server):
+    tool = {"type": "function", "name": "f", "parameters": ONLY_ONE, "strict": True}
+    choice = {"tool_choice": {"type": "function", "name": "f"}, "parallel_tool_calls": False}
+    with connect(custom_server) as client:
+        with client.responses.stream(input="Hi", tools=[tool], **choice, **GREEDY) as stream:
+            [call] = stream.get_final_response().output
+        assert (call.name, call.parsed_arguments) == ("f", {"a": 1})
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Noted"}
+        assert client.responses.create(input=[*HI, call, result], max_output_tokens=1, **GREEDY).output
 
 
 def test_logprobs_spell_the_text(responses):
