@@ -34,6 +34,7 @@ class AnthropicTool(Struct):
     type: Literal["custom"] | None = None  # the others run at Anthropic, or have schemas that only it knows
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class AnthropicToolChoice(Struct):
@@ -117,7 +118,10 @@ class MessagesBody(SamplingFields, kw_only=True):
         if not self.tools and choice.type in ("auto", "none"):
             return None
         return ToolOffer(
-            [Tool(tool.name, tool.description or "", tool.input_schema or {}) for tool in self.tools],
+            [
+                Tool(tool.name, tool.description or "", tool.input_schema or {}, bool(tool.strict))
+                for tool in self.tools
+            ],
             "required" if choice.type == "any" or choice.type == "tool" else choice.type,
             choice.name if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use,

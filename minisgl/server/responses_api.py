@@ -121,7 +121,10 @@ class ResponsesBody(SamplingFields, kw_only=True):
         return conversation.finish()
 
     def _offer(self) -> ToolOffer | None:
-        tools = [Tool(tool.name, tool.description or "", tool.parameters or {}) for tool in self.tools]
+        tools = [
+            Tool(tool.name, tool.description or "", tool.parameters or {}, bool(tool.strict))
+            for tool in self.tools
+        ]
         if isinstance(self.tool_choice, NamedFunction):
             return ToolOffer(tools, "required", self.tool_choice.name, self.parallel_tool_calls)
         if tools or self.tool_choice == "required":

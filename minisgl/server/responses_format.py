@@ -12,6 +12,7 @@ from minisgl.core.logprob import Logprob
 from minisgl.core.messages import TextOutput
 from minisgl.server.blocks import Block, BlockStream, Change, blocks_of
 from minisgl.server.errors import describe
+from minisgl.server.logprob_shapes import chat_logprobs
 from minisgl.server.reply import Event
 
 _ID_PREFIXES = MappingProxyType({"reasoning": "rs", "text": "msg", "call": "fc"})
@@ -140,15 +141,7 @@ def _part(block: Block, logprobs: list[Logprob]) -> dict[str, Any]:
 
 
 def _logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:
-    return [
-        _token(entry.spelling, entry.logprob)
-        | {"top_logprobs": list(map(_token, entry.top_spellings, entry.top_logprobs))}
-        for entry in entries
-    ]
-
-
-def _token(spelling: bytes, logprob: float | None) -> dict[str, Any]:
-    return {"token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
+    return chat_logprobs(entries)["content"]
 
 
 def _usage(choice: Completion) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tests.server.test_engine_seam import run
 anthropic = pytest.importorskip("anthropic")
 
 ROUTE = "/v1/messages"
-TOOL = {"name": "weather", "input_schema": WEATHER}
+TOOL = {"name": "weather", "input_schema": WEATHER, "strict": True}
 GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
 whole_and_streamed = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
@@ -223,5 +223,7 @@ def test_blocks_go_back_in_as_chat_messages():
         {"role": "tool", "tool_call_id": "call_a", "content": "Error: No such city"},
         {"role": "user", "content": "Well?"},
     ]
-    assert submission.prompt.tools == ToolOffer([Tool("weather", "", WEATHER)], "required", parallel=False)
+    assert submission.prompt.tools == ToolOffer(
+        [Tool("weather", "", WEATHER, strict=True)], "required", parallel=False
+    )
     assert submission.prompt.template_kwargs == {"enable_thinking": False}

@@ -13,7 +13,7 @@ from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, said
 from tests.server.test_openai_sdk import connect, openai
 
 ROUTE = "/v1/responses"
-TOOL = {"type": "function", "name": "weather", "parameters": WEATHER}
+TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": True}
 GREEDY = {"model": "any", "temperature": 0}
 
 
@@ -157,7 +157,7 @@ def test_output_items_go_back_in_as_one_turn():
         },
         {"role": "tool", "tool_call_id": "call_a", "content": "Snow"},
     ]
-    assert submission.prompt.tools == ToolOffer([Tool("weather", "", WEATHER)])
+    assert submission.prompt.tools == ToolOffer([Tool("weather", "", WEATHER, strict=True)])
     assert submission.prompt.template_kwargs["enable_thinking"] is False
 
 
