@@ -80,6 +80,16 @@ class Config:
         "the checkpoint's by default; fp8 also quantises as it loads",
         choices=("fp8", "w4afp8"),
     )
+    config_format: str = _flag(
+        "auto", str, "model", "config.json or params.json", choices=("auto", "hf", "mistral")
+    )
+    load_format: str = _flag(
+        "auto", str, "model", "which weight files", choices=("auto", "hf", "safetensors", "mistral", "dummy")
+    )
+    tokenizer_mode: str = _flag(
+        "auto", str, "model", "transformers' files or tekken.json", choices=("auto", "hf", "mistral")
+    )
+    trust_remote_code: bool = _flag(False, bool, "model", "let the tokenizer run the checkpoint's own code")
     chat_template: str | None = _flag(
         None, str, "model", "a Jinja file or string (default: the checkpoint's)"
     )

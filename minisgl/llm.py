@@ -33,6 +33,7 @@ from minisgl.core.messages import (
     Request,
     Submission,
 )
+from minisgl.core.tools import tool_offer
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
 from minisgl.engine.grammars import Grammars
@@ -113,12 +114,18 @@ class LLM:
         conversations: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[Output]:
-        """As `generate`, for lists of `{"role": ..., "content": ...}` messages."""
+        """As `generate`, for lists of messages. They and the tools are spelled as OpenAI spells them."""
+        offer = tool_offer(tools, tool_choice, parallel_tool_calls)
         several: Any = (
             [conversations] if conversations and isinstance(conversations[0], dict) else conversations
         )
-        chats: list[Prompt] = [Chat(list(messages), chat_template_kwargs or {}) for messages in several]
+        chats: list[Prompt] = [
+            Chat(list(messages), chat_template_kwargs or {}, tools=offer) for messages in several
+        ]
         return self._run(chats, sampling_params, "messages")
 
     def close(self) -> None:

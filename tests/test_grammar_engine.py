@@ -18,10 +18,15 @@ def engine(tiny_llama):
         yield llm._engine
 
 
-def request(id, pattern=None, **params):
+def request(id, pattern=None):
     grammar = pattern and Grammar(LLMatcher.grammar_from_regex(pattern), "regex")
     return Request(
-        id, [id] * 20, SamplingParams(1.0, max_tokens=40, **params), id, frozenset(), grammar=grammar
+        id,
+        [id] * 20,
+        SamplingParams(1.0, max_tokens=40),
+        id,
+        frozenset([EOS] if pattern else []),
+        grammar=grammar,
     )
 
 
@@ -41,7 +46,7 @@ def tokens_of(events, id):
 
 
 def test_output_follows_the_grammar_through_preemption_and_a_crash_and_equals_that_alone(engine):
-    requests = [request(id, PATTERN if id % 3 else None, min_tokens=40) for id in range(6)]
+    requests = [request(id, PATTERN if id % 3 else None) for id in range(6)]
 
     def crash_once(step):
         if step != 30:

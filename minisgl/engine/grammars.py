@@ -9,7 +9,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
-from msgspec.structs import replace
 
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
@@ -55,9 +54,7 @@ class Grammars:
                 yield Rejected(request.id, str(error), request.grammar.field)
             else:
                 self.matchers[request.id] = future.result().deep_copy(), request.grammar.field
-                assert isinstance(self.tokenizer, LLTokenizer)
-                # Once a grammar is complete only EOS can follow, so it can't be ignored.
-                yield replace(request, stop_ids=request.stop_ids.union(self.tokenizer.eos_tokens))
+                yield request
 
     def wait_for_one(self) -> None:
         wait([future for _, future in self.compiling.values()], return_when=FIRST_COMPLETED)

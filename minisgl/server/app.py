@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from minisgl.core import EngineError, RequestError
 from minisgl.server import (
     anthropic_api,
+    chat_page,
     generate_api,
     openai_api,
     operations_api,
@@ -22,7 +23,15 @@ from minisgl.server.openapi import describe_api
 
 def create_app(client: EngineClient) -> FastAPI:
     app = FastAPI(title="minisgl", openapi_url=None)
-    for api in (openai_api, responses_api, anthropic_api, generate_api, tokenizer_api, operations_api):
+    for api in (
+        openai_api,
+        responses_api,
+        anthropic_api,
+        generate_api,
+        tokenizer_api,
+        operations_api,
+        chat_page,
+    ):
         app.include_router(api.routes(client))
     for status in (404, 405):
         app.add_exception_handler(status, wrong_route_response)

@@ -17,7 +17,6 @@ from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalt
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e20  # its inverse must stay above zero in float32
-_BANNED = -1e30  # finite, so that EOS still wins where a grammar allows nothing else
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
 
 def _biases(join: Join) -> list[_Bias]:
     """`logit_bias`, and `min_tokens` as a ban on the stop ids that runs out."""
-    ban = dict.fromkeys(join.stop_ids if join.params.min_tokens else (), _BANNED)
+    ban = dict.fromkeys(join.stop_ids if join.params.min_tokens else (), -np.inf)
     spans = [(join.params.logit_bias, np.inf), (ban, join.num_prompt_tokens + join.params.min_tokens)]
     return [
         _Bias(np.array(list(bias), dtype=np.int64), np.array(list(bias.values()), dtype=np.float32), until)
