@@ -23,7 +23,10 @@ def make_socket_folder(inside: str | None = None) -> str:
 
 
 def _socket(kind: int) -> zmq.Socket:
-    socket: zmq.Socket = zmq.Context.instance().socket(kind)
+    return _unbounded(zmq.Context.instance().socket(kind))
+
+
+def _unbounded(socket: zmq.Socket) -> zmq.Socket:
     socket.hwm = 0  # no limit, so that two processes can never wait on each other
     socket.linger = 0
     return socket
@@ -75,16 +78,17 @@ class Watch:
 
 class AsyncInbox:
     def __init__(self, folder: str, name: str, message_type: Any) -> None:
-        self.inbox = Inbox(folder, name, message_type)
-        self.socket = zmq.asyncio.Socket.from_socket(self.inbox.socket)
+        self.socket = zmq.asyncio.Socket(zmq.Context.instance(), zmq.PULL)
+        _unbounded(self.socket).bind(f"ipc://{folder}/{name}")
+        self.decoder = msgspec.msgpack.Decoder(message_type)
 
     async def receive(self) -> Any:
-        return self.inbox.decoder.decode(await self.socket.recv())
+        return self.decoder.decode(await self.socket.recv())
 
     async def receive_waiting(self, limit: int) -> list[Any]:
         """The next message, and those that are already there behind it."""
         messages = [await self.receive()]
-        while len(messages) < limit and self.inbox.poll():
+        while len(messages) < limit and self.socket.events & zmq.POLLIN:
             messages.append(await self.receive())
         return messages
 
