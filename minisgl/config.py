@@ -151,6 +151,14 @@ class Config:
         8192, int, "scheduling", "most prompt tokens in one step", "--max-extend-length"
     )
 
+    speculative_algorithm: str | None = _flag(
+        None, str, "decoding", "propose tokens, and verify several in a step", choices=("ngram", "draft")
+    )
+    speculative_draft_model_path: str | None = _flag(
+        None, str, "decoding", "for draft: a smaller model with the same tokenizer"
+    )
+    deterministic: bool = _flag(False, bool, "decoding", "give a request the same bits whatever else runs")
+
     step_timeout: float = _flag(
         60.0, float, "recovery", "seconds before a step counts as stuck", low=0.1, high=86400
     )
@@ -192,6 +200,8 @@ class Config:
                 f"--attention-backend takes one of {', '.join(ATTENTION_BACKENDS)}, "
                 f"or two as PREFILL,DECODE; got {self.attention_backend!r}"
             )
+        if (self.speculative_algorithm == "draft") != bool(self.speculative_draft_model_path):
+            raise StartupError("--speculative-algorithm draft and --speculative-draft-model-path go together")
         if self.gpu_memory_gib and not self.dry_run:
             raise StartupError("--gpu-memory-gib needs --dry-run; to use less of a card, see --memory-ratio")
         if self.gpu_ids is not None and not (

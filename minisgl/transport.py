@@ -5,7 +5,7 @@ Each process binds an inbox, and anyone may connect to it, before or after. Send
 
 import os
 import tempfile
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import zmq
@@ -88,7 +88,7 @@ class AsyncInbox:
     async def receive_waiting(self, limit: int) -> list[Any]:
         """The next message, and those that are already there behind it."""
         messages = [await self.receive()]
-        while len(messages) < limit and self.socket.events & zmq.POLLIN:
+        while len(messages) < limit and cast(int, self.socket.events) & zmq.POLLIN:
             messages.append(await self.receive())
         return messages
 

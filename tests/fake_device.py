@@ -1,6 +1,9 @@
 """A device for the scheduler's tests. Each KV cell holds a hash of its whole prefix."""
 
-from minisgl.core.plan import StepResult
+import copy
+from collections import defaultdict
+
+from minisgl.core.plan import NEWEST, StepResult
 
 VOCAB = 4  # few tokens, so that prefixes collide and stop ids come up
 
@@ -34,6 +37,8 @@ class FakeDevice:
         self.tables = {}
         self.newest = {}
         self.joins = {}
+        self.draft_cells = {}
+        self.shares_cells = False  # rows of the draft may each compute a prefix that they share
 
     def run(self, plan):
         for join in plan.joins:
@@ -43,16 +48,47 @@ class FakeDevice:
         for write in plan.page_writes:
             self.tables[write.slot].update(enumerate(write.pages, write.start))
 
-        assert len(set(plan.slots)) == len(plan.slots)
+        proposals = plan.proposals or [NEWEST] * plan.num_decodes
+        if plan.draft_steps:
+            proposals = self.draft(plan)
+        assert len(set(plan.slots)) == len(plan.slots) - len(proposals) + proposals.count(NEWEST)
+        drawn = self.compute(plan, proposals)
+        results = []
+        for row, (slot, token) in enumerate(zip(plan.slots, drawn, strict=False)):
+            proposed = proposals[row] if row < plan.num_decodes else NEWEST
+            results.append([token] if proposed == NEWEST or results[-1] == [proposed] else [])
+            if results[-1]:
+                self.newest[slot] = token
+        return StepResult(results)
+
+    def draft(self, plan):
+        """It is the model itself, on a cache of its own, but it slips now and then."""
+        draft, drafted = copy.copy(self), defaultdict(list)
+        draft.cells, draft.newest, draft.shares_cells = self.draft_cells, {}, True
+        for step in plan.draft_steps:
+            for slot, length, token in zip(
+                step.slots, step.lengths, draft.compute(step, [NEWEST] * step.num_decodes), strict=False
+            ):
+                draft.newest[slot] = token if length % 5 else 0
+                drafted[slot].append(draft.newest[slot])
+        rows = zip(plan.slots, plan.proposals, strict=False)
+        return [
+            token if token == NEWEST or not drafted[slot] else drafted[slot].pop(0) for slot, token in rows
+        ]
+
+    def compute(self, plan, proposals):
+        """The token that each sampled row draws."""
         prompt_tokens, written = iter(plan.prompt_tokens), set()
         for row, (slot, count, length) in enumerate(zip(plan.slots, plan.counts, plan.lengths, strict=True)):
             assert count >= 1
             for position in range(length - count, length):
-                token = self.newest[slot] if row < plan.num_decodes else next(prompt_tokens)
-                cell = self.cell(slot, position)
-                assert cell not in written, "two rows write one cell in one step"
+                token = proposals[row] if row < plan.num_decodes else next(prompt_tokens)
+                token = self.newest[slot] if token == NEWEST else token
+                cell, content = self.cell(slot, position), (token, chain(self.state(slot, position), token))
+                agrees = self.shares_cells and self.cells.get(cell) == content
+                assert cell not in written or agrees, "two rows write one cell in one step"
                 written.add(cell)
-                self.cells[cell] = (token, chain(self.state(slot, position), token))
+                self.cells[cell] = content
         assert next(prompt_tokens, None) is None
 
         for prefix in plan.shared_prefixes:
@@ -61,10 +97,8 @@ class FakeDevice:
 
         # As on a real device, every row reads after all rows have written.
         states = [self.read(slot, length) for slot, length in zip(plan.slots, plan.lengths, strict=True)]
-        sampled = plan.slots[: plan.num_sampled]
-        for slot, state in zip(sampled, states, strict=False):
-            self.newest[slot] = next_token(state, self.joins[slot].noise_key)
-        return StepResult([[self.newest[slot]] for slot in sampled])
+        sampled = zip(plan.slots[: plan.num_sampled], states, strict=False)
+        return [next_token(state, self.joins[slot].noise_key) for slot, state in sampled]
 
     def cell(self, slot, position):
         index, offset = divmod(position, self.capacity.page_size)

@@ -17,7 +17,7 @@ if sys.orig_argv[-1] == "worker":
             return False
         return True
     def faulty_submit(worker, plan):
-        rank = worker.model.head.group.rank
+        rank = worker.group.rank
         if plan.page_writes or not plan.joins:  # not in the warm-up
 {fault}
         submit(worker, plan)

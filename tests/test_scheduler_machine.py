@@ -1,4 +1,4 @@
-"""Any order of add, abort, plan, commit and reset gives each request the output that it has alone."""
+"""Any order of add, abort, plan, commit and reset, with speculation or not, gives each request its own output."""
 
 from collections import Counter, deque
 
@@ -12,6 +12,8 @@ from minisgl.core.messages import Admitted, Request
 from minisgl.core.plan import Capacity
 from minisgl.scheduler import shared_prefixes
 from minisgl.scheduler.scheduler import Scheduler
+from minisgl.speculation import ngram
+from minisgl.speculation.speculation import Speculation
 from tests.fake_device import VOCAB, FakeDevice, oracle
 
 tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
@@ -21,6 +23,7 @@ tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
 def short_prefixes_are_shared(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_TOKENS", 2)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(ngram, "MATCHED_TOKENS", 1)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -32,11 +35,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         mixed_chunk=st.integers(1, 24),
         depth=st.integers(1, 3),
         radix=st.sampled_from([True, True, False]),
+        algorithm=st.sampled_from([None, None, "ngram", "draft"]),
     )
-    def start(self, page_size, pool_tokens, slots, chunk, mixed_chunk, depth, radix):
+    def start(self, page_size, pool_tokens, slots, chunk, mixed_chunk, depth, radix, algorithm):
         pages = pool_tokens // page_size
         context = min(28, pages * page_size)
-        self.capacity = Capacity(pages, page_size, slots, context, chunk, min(chunk, mixed_chunk))
+        self.capacity = Capacity(pages, page_size, slots, context, chunk, min(chunk, mixed_chunk), 6, 0.02)
+        self.speculation = algorithm and Speculation(algorithm, self.capacity)
         self.depth = depth
         self.scheduler = Scheduler(self.capacity, radix)
         self.device = FakeDevice(self.capacity)
@@ -79,7 +84,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.submit()
 
     def submit(self):
-        plan = self.scheduler.plan()
+        plan = self.speculation.plan(self.scheduler) if self.speculation else self.scheduler.plan()
         if plan is None:
             assert self.results or self.scheduler.is_idle, "work is waiting, and nothing will ever run"
             return False
@@ -92,8 +97,10 @@ class SchedulerMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.results)
     @rule()
     def commit(self):
-        for output in self.scheduler.commit(self.results.popleft()):
+        for output in (outputs := self.scheduler.commit(self.results.popleft())):
             self.record(output)
+        if self.speculation:
+            self.speculation.learn(outputs)
 
     @rule(steps=st.integers(1, 6))
     def run(self, steps):

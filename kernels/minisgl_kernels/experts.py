@@ -1,10 +1,13 @@
 """A mixture of experts: choosing a few for each token, and running them."""
 
+import inspect
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.invariant import invariant_linear, sigmoid
+from minisgl_kernels.linear import linear
 from minisgl_kernels.quantised import Quantised, dequantise
 
 
@@ -16,7 +19,7 @@ def route(
 
     The weights are a softmax. With a `bias` they are sigmoids, and the bias counts in the choice alone.
     """
-    scores = logits.float().softmax(-1) if bias is None else logits.float().sigmoid()
+    scores = logits.float().softmax(-1) if bias is None else sigmoid(logits.float())
     choices = (scores if bias is None else scores + bias).topk(per_token).indices
     weights = scores.gather(1, choices)
     return choices.int(), (
@@ -32,17 +35,20 @@ def run_experts(
     choices: Tensor,
     weights: Tensor,
     out: Tensor,
+    invariant: bool = False,
 ) -> None:
     """Add the weighted sum of the chosen experts' SwiGLU outputs to `out`.
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
+    With `invariant`, a token's bits don't depend on the other tokens.
     """
+    multiply = inspect.unwrap(invariant_linear if invariant else linear)
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in choices.unique().tolist():
         tokens, places = (choices == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(hidden[tokens], _one_of(gate_up, expert, hidden.dtype)).chunk(2, dim=-1)
+        widened = multiply(hidden[tokens], _one_of(gate_up, expert, hidden.dtype), gated=True)
         total[tokens] += (
-            F.linear(F.silu(gate) * up, _one_of(down, expert, hidden.dtype)) * weights[tokens, places, None]
+            multiply(widened, _one_of(down, expert, hidden.dtype)) * weights[tokens, places, None]
         )
     out += total
 

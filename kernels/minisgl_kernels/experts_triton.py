@@ -191,6 +191,7 @@ def run_experts(
     choices: Tensor,
     weights: Tensor,
     out: Tensor,
+    invariant: bool = False,
 ) -> None:
     (tokens, per_token), hidden_size = choices.shape, hidden.shape[1]
     experts, gate_up_lines, _ = (gate_up.values if isinstance(gate_up, Quantised) else gate_up).shape
@@ -200,7 +201,7 @@ def run_experts(
 
     # Few pairs an expert are bound by reading its weights, and many by arithmetic.
     block_pairs, block_n, block_bytes, num_stages = (
-        (16, 32, 256, 4) if pairs <= 12 * experts else (64, 128, 128, 3)
+        (16, 32, 256, 4) if pairs <= 12 * experts and not invariant else (64, 128, 128, 3)
     )
     num_tiles = min(pairs, experts + pairs // block_pairs)
 

@@ -17,8 +17,12 @@ def fp8_linear(
     gated: bool = False,
     out: Tensor | None = None,
     accumulate: bool = False,
+    invariant: bool = False,
 ) -> Tensor:
-    """As `linear`. Given more than one row, the Triton twin rounds the inputs to FP8 too, group by group."""
+    """As `linear`. Given more than one row, the Triton twin rounds the inputs to FP8 too, group by group.
+
+    With `invariant` it does so for one row as well, and a row's bits don't depend on the others.
+    """
     return inspect.unwrap(linear)(
         inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate
     )

@@ -1,18 +1,11 @@
 """How a product with an FP8 weight is cut among programs. The rules were fitted on an H100."""
 
 import functools
-from typing import NamedTuple
 
 from minisgl_kernels.card import Card
+from minisgl_kernels.linear_tiling import Tiling
 
-
-class Tiling(NamedTuple):
-    rows: int
-    lines: int  # of the weight; a gated product has two for each output
-    depth: int
-    stages: int = 1
-    warps: int = 4
-    ahead: int = 0  # how much of each line is fetched before the inputs are there
+INVARIANT_TILING = Tiling(64, 64, 128, stages=5)
 
 
 @functools.cache

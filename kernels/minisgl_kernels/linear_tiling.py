@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     stages: int = 1
     ahead: int = 0  # how much of each line is fetched before the inputs are there
     splits: int = 1  # of the depth, among a program's warps
+    warps: int = 4
 
 
 @functools.cache
@@ -46,3 +47,18 @@ def choose_tiling(rows: int, lines: int, depth: int, item_bytes: int, card: Card
     if rows <= 64 or (rows <= 128 and share <= 64 and not narrows):
         return Tiling(64, 64, 128, stages=5, ahead=512)
     return None
+
+
+@functools.cache
+def invariant_tiling(rows: int, lines: int, item_bytes: int, card: Card) -> Tiling:
+    """Never fewer than 64 rows, below which Hopper takes another instruction, and never a split depth."""
+    if item_bytes > 2 or not card.has_large_tiles:
+        return Tiling(64, 64, 32, stages=3)
+    outputs = -(-rows // 64) * 64 * lines // card.multiprocessors  # for each multiprocessor
+    if outputs <= 64 * 32:
+        return Tiling(64, 32, 256, stages=4, ahead=512)
+    if outputs <= 64 * 64 or rows <= 64:
+        return Tiling(64, 64, 128, stages=5, ahead=512)
+    if outputs <= 128 * 64:
+        return Tiling(128, 64, 128, stages=4)
+    return Tiling(128, 128, 64, stages=5, warps=8) if rows <= 512 else Tiling(128, 256, 64, stages=4, warps=8)

@@ -8,7 +8,7 @@ from torch import Tensor
 from minisgl_kernels.activation_triton import silu_and_multiply
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
-from minisgl_kernels.linear_tiling import choose_tiling
+from minisgl_kernels.linear_tiling import Tiling, choose_tiling
 from minisgl_kernels.norm import Norm
 from minisgl_kernels.norm_triton import rms_norm
 
@@ -129,7 +129,7 @@ def _few_rows(
         x = tl.load(inputs + rows * K + first + across, (rows < num_rows) & (across < left), other=0.0)
         acc = tl.dot(x, tl.load(weight + first + down, down < left, other=0.0), acc, input_precision="ieee")
     sums = acc if SPLITS == 1 else tl.sum(acc, 0)
-    finish(sums, bias, out + rows * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+    finish(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
 
 
 def linear(
@@ -141,20 +141,34 @@ def linear(
     out: Tensor | None = None,
     accumulate: bool = False,
 ) -> Tensor:
-    rows, (lines, depth), card = inputs.shape[0], weight.shape, card_of(inputs.device)
-    tiling = choose_tiling(rows, lines, depth, weight.element_size(), card)
+    rows, (lines, depth) = inputs.shape[0], weight.shape
+    tiling = choose_tiling(rows, lines, depth, weight.element_size(), card_of(inputs.device))
     if norm and rows > 1:
-        inputs = rms_norm(inputs, *norm)  # or every program would repeat it for every row
+        inputs, norm = rms_norm(inputs, *norm), None  # or every program would repeat it for every row
     if tiling is None:
         return _by_cublas(inputs, weight, bias, gated, out, accumulate)
+    return multiply(inputs, weight, bias, norm, gated, out, accumulate, tiling)
 
+
+def multiply(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    gated: bool,
+    out: Tensor | None,
+    accumulate: bool,
+    tiling: Tiling,
+) -> Tensor:
+    """Only a tiling of one row takes a norm."""
+    rows, (lines, depth), card = inputs.shape[0], weight.shape, card_of(inputs.device)
     width = lines // 2 if gated else lines
     out = inputs.new_empty(rows, width) if out is None else out
     grid = (-(-lines // tiling.lines) * -(-rows // tiling.rows),)
     tensors = (inputs, weight, bias, out)
     constants = (width, depth, gated, accumulate, tiling.lines, tiling.depth, tiling.ahead)
-    options = {"num_stages": tiling.stages, "launch_pdl": card.starts_early}
-    if rows == 1:
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": card.starts_early}
+    if tiling.rows == 1:
         _one_row[grid](*tensors, *(norm or (None, 0)), *constants, **options)
     else:
         _few_rows[grid](*tensors, rows, *constants, tiling.rows, tiling.splits, **options)

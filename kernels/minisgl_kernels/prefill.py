@@ -16,8 +16,15 @@ _QUERY_BLOCK = 512  # bounds the mask, which is queries x context
 
 @with_triton_twin
 def prefill_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    rows: PagedRows,
+    window: int | None = None,
+    invariant: bool = False,
 ) -> None:
+    """With `invariant`, the Triton twin gives a token the same bits in any row."""
     starts = rows.starts.tolist()
     for row, length in enumerate(rows.lengths.tolist()):
         positions = torch.arange(length, device=queries.device)

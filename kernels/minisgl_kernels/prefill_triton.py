@@ -92,12 +92,20 @@ def _prefill(
 
 
 def prefill_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, rows: PagedRows, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    rows: PagedRows,
+    window: int | None = None,
+    invariant: bool = False,
 ) -> None:
     constants, card = attention_constants(queries, keys), card_of(queries.device)
     num_rows, (tokens, heads, _) = rows.slots.shape[0], queries.shape
+    if invariant:  # one tiling, and by way of a window one loop, over tiles that start at fixed positions
+        window = window or 2**30
     block_queries, block_keys, warps, stages = prefill_tiling(
-        tokens * heads, constants["BLOCK_DIM"] * keys.element_size(), card
+        0 if invariant else tokens * heads, constants["BLOCK_DIM"] * keys.element_size(), card
     )
     num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
     _prefill[(num_tiles * constants["KV_HEADS"],)](

@@ -48,8 +48,9 @@ def sample(
     noise_keys: Tensor,
     cutoffs: Tensor | None,
     newest: Tensor,
+    drawn: Tensor | None = None,
 ) -> None:
-    """Each row's token goes to its slot in `newest`, where the next step finds it.
+    """Each row's token goes to its slot in `newest`, where the next step finds it, and to `drawn`.
 
     Gumbel-max: the best of logit / temperature + noise is a draw from the softmax.
     The noise is a hash of the slot's key (two int32), the row's length and the token id. So a request
@@ -68,7 +69,9 @@ def sample(
         if cutoffs is not None:
             noisy.masked_fill_(scores[rows] < cutoffs[rows, None], -torch.inf)
         scores[rows] = noisy
-    newest[slots] = scores.argmax(1).int()
+    newest[slots] = tokens = scores.argmax(1).int()
+    if drawn is not None:
+        drawn[: len(tokens)] = tokens
 
 
 def without_nan(logits: Tensor) -> Tensor:

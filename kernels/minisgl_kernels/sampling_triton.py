@@ -100,6 +100,7 @@ def _best_of_row(
     block_tokens: tl.tensor,
     slots: tl.tensor,
     newest: tl.tensor,
+    drawn: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -107,7 +108,10 @@ def _best_of_row(
     slot = tl.load(slots + tl.program_id(0))
     wait_for_inputs()
     best = tl.argmax(tl.load(block_scores + first + blocks, blocks < COUNT, other=-_INF), 0)
-    tl.store(newest + slot, tl.load(block_tokens + first + best))
+    token = tl.load(block_tokens + first + best)
+    tl.store(newest + slot, token)
+    if drawn is not None:
+        tl.store(drawn + tl.program_id(0), token)
 
 
 def sample(
@@ -118,6 +122,7 @@ def sample(
     noise_keys: Tensor,
     cutoffs: Tensor | None,
     newest: Tensor,
+    drawn: Tensor | None = None,
 ) -> None:
     rows, vocab = logits.shape
     count = triton.cdiv(vocab, _BLOCK)
@@ -139,5 +144,13 @@ def sample(
         launch_pdl=early,
     )
     _best_of_row[(rows,)](
-        scores, candidates, slots, newest, count, triton.next_power_of_2(count), num_warps=1, launch_pdl=early
+        scores,
+        candidates,
+        slots,
+        newest,
+        drawn,
+        count,
+        triton.next_power_of_2(count),
+        num_warps=1,
+        launch_pdl=early,
     )

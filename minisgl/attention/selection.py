@@ -7,6 +7,7 @@ from typing import NamedTuple
 from minisgl.attention.backend import AttentionBackend, AttentionShape
 from minisgl.attention.flash_attn_backends import flash_attn_backend
 from minisgl.attention.flashinfer_backend import FlashInferBackend
+from minisgl.attention.invariant_backend import InvariantBackend
 from minisgl.attention.requirements import refuse
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl.attention.triton_backend import TritonBackend
@@ -27,6 +28,8 @@ class Backends(NamedTuple):
 
 def choose_backends(config: Config, shape: AttentionShape) -> Backends:
     for_prefill, for_decode = config.attention_backends
+    if config.deterministic:
+        return _invariant_backends(config, shape)
     prefill = _make_backend(for_prefill, shape, does_prefill=True)
     decode = prefill if for_decode == for_prefill else _make_backend(for_decode, shape, does_prefill=False)
 
@@ -37,6 +40,15 @@ def choose_backends(config: Config, shape: AttentionShape) -> Backends:
     if page_size != wanted:
         logger.warning("The attention backend needs pages of %d tokens, not %d", page_size, wanted)
     return Backends(prefill, decode, page_size)
+
+
+def _invariant_backends(config: Config, shape: AttentionShape) -> Backends:
+    backend = InvariantBackend(shape)
+    if shape.is_latent:
+        raise StartupError("--deterministic can't keep its promise with this model's latent attention")
+    if not {"auto", backend.name}.issuperset(config.attention_backends):
+        refuse(config.attention_backend, "can't keep the promise of --deterministic")
+    return Backends(backend, backend, _wanted_page_size(config))
 
 
 def _wanted_page_size(config: Config) -> int:

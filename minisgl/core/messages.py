@@ -139,6 +139,8 @@ class Totals(Struct):
     cached_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Status(Struct, tag=True):

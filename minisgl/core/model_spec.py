@@ -106,3 +106,4 @@ class Checkpoint(Struct, frozen=True):
     weight_files: tuple[str, ...]  # empty with dummy weights
     eos_ids: frozenset[int]  # the tokenizer may add one more
     sampling_defaults: dict[str, Any]
+    draft: "Checkpoint | None" = None

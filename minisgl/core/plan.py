@@ -6,6 +6,7 @@ from minisgl.core.logprob import Logprob
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
+NEWEST = -1  # in place of the token that a slot sampled last, which only the device may know yet
 
 
 class Capacity(Struct, frozen=True):
@@ -17,6 +18,10 @@ class Capacity(Struct, frozen=True):
     max_seq_len: int  # never more than the pool holds
     max_prefill_tokens: int  # prompt tokens in one step
     max_mixed_step_tokens: int  # all the tokens of a step that streams wait for
+    # For speculation. Costs are rough shares of a plain step's time.
+    max_proposals: int = 0  # in one step
+    row_cost: float = 0.0
+    draft_cost: float = 0.0
 
 
 class WorkersReady(Struct, tag=True):
@@ -62,8 +67,8 @@ class ScoredChunk(Struct):
 class StepPlan(Struct, tag=True):
     """One forward pass, as columns with an entry for each row.
 
-    The first `num_decodes` rows each run the token that their slot sampled last, which only the device
-    may know yet. The other rows take their tokens from `prompt_tokens`, in order.
+    The first `num_decodes` rows each run the token that their slot sampled last, unless they have
+    `proposals`. The other rows take their tokens from `prompt_tokens`, in order.
     """
 
     slots: list[int] = []
@@ -76,6 +81,9 @@ class StepPlan(Struct, tag=True):
     page_writes: list[PageWrite] = []
     shared_prefixes: list[SharedPrefix] = []
     scored: list[ScoredChunk] = []
+    # If any: each decode row's token. A row with NEWEST is followed by its slot's rows with proposed tokens.
+    proposals: list[int] = []
+    draft_steps: list["StepPlan"] = []  # for the draft model, which then supplies the proposed tokens
     awaits_masks: bool = False  # it samples only once its `Masks` have come
 
 
@@ -87,7 +95,7 @@ class Masks(Struct, tag=True):
 
 
 class StepResult(Struct, tag=True):
-    tokens: list[list[int]]  # for each sampled row
+    tokens: list[list[int]]  # for each sampled row; none after a proposal that was rejected
     logprobs: dict[int, list[Logprob]] = {}  # of those tokens, for the rows that want them
     prompt_logprobs: list[list[Logprob]] = []  # for each scored chunk
 

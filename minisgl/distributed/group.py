@@ -1,5 +1,6 @@
 """One rank's view of its group. A model on one device is a group of one."""
 
+import functools
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,6 +22,7 @@ class Group:
     rank: int = 0
     size: int = 1
     collectives: Collectives | None = None
+    sums_in_order: bool = False  # the libraries' order depends on a tensor's size, and on the place in it
 
     def share(self, count: int, unit: int = 1) -> range:
         """This rank's part of `count` things of `unit` rows each. Too few things are repeated."""
@@ -29,7 +31,11 @@ class Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
-        if self.collectives:
+        if self.collectives and self.sums_in_order and self.size > 2:
+            gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+            self.collectives.all_gather(tensor, gathered)
+            tensor.copy_(functools.reduce(Tensor.add_, gathered.split(len(tensor))))
+        elif self.collectives:
             self.collectives.all_reduce(tensor)
         return tensor
 

@@ -18,6 +18,7 @@ from minisgl.core.messages import (
 from minisgl.core.plan import Capacity, Masks, StepPlan, StepResult
 from minisgl.engine.grammars import Grammars
 from minisgl.scheduler.scheduler import Scheduler
+from minisgl.speculation.speculation import Speculation
 
 
 class Executor(Protocol):
@@ -48,6 +49,8 @@ class Engine:
             capacity = replace(capacity, max_mixed_step_tokens=capacity.max_prefill_tokens)
         self.scheduler = Scheduler(capacity, reuse_prefixes=config.cache_type == "radix")
         self.grammars = grammars or Grammars(lambda: Vocabulary(None, 0, []))
+        algorithm = config.speculative_algorithm
+        self.speculation = Speculation(algorithm, capacity) if algorithm else None
         self.depth = overlap_depth()
         self._owes_masks = False  # for the newest plan
 
@@ -87,7 +90,7 @@ class Engine:
         """Submit plans until `depth` are in flight."""
         events: list[SchedulerEvent] = []
         scheduler, matchers = self.scheduler, self.grammars.matchers
-        while len(scheduler.in_flight) < self.depth and not self._owes_masks and (plan := scheduler.plan()):
+        while len(scheduler.in_flight) < self.depth and not self._owes_masks and (plan := self._plan()):
             plan.awaits_masks = bool(matchers) and not matchers.keys().isdisjoint(self._sampled().values())
             self._owes_masks = plan.awaits_masks
             self.executor.submit(plan)
@@ -99,6 +102,8 @@ class Engine:
         outputs = self.scheduler.commit(self.executor.collect())
         if self.grammars.matchers:
             self.grammars.advance(outputs)
+        if self.speculation:
+            self.speculation.learn(outputs)
         return [*outputs, *self._send_masks()]
 
     def crashed(self) -> list[SchedulerEvent]:
@@ -108,6 +113,9 @@ class Engine:
         for failure in failures:
             self.grammars.forget(failure.id)
         return [*failures]
+
+    def _plan(self) -> StepPlan | None:
+        return self.speculation.plan(self.scheduler) if self.speculation else self.scheduler.plan()
 
     def _send_masks(self) -> list[Failed]:
         """A step's masks depend on all earlier tokens. Its forward pass doesn't, and runs meanwhile."""

@@ -7,22 +7,22 @@ from torch import Tensor, nn
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement, Weight
 from minisgl_kernels.fp8_linear import fp8_linear
-from minisgl_kernels.linear import linear
 from minisgl_kernels.norm import Norm
 
 
 class Linear(nn.Module):
     """Quantisation plugs in here, and no layer above knows of it."""
 
-    def __init__(self, weight: Weight, bias: Weight | None) -> None:
+    def __init__(self, weight: Weight, bias: Weight | None, placement: Placement) -> None:
         super().__init__()
         self.weight: Tensor = weight
         self.quantised, self.bias = weight.quantised, bias
+        self.linear, self.invariant = placement.linear, placement.deterministic
 
     def multiply(self, inputs: Tensor, **options: Any) -> Tensor:
         if self.quantised:
-            return fp8_linear(inputs, self.quantised, self.bias, **options)
-        return linear(inputs, self.weight, self.bias, **options)
+            return fp8_linear(inputs, self.quantised, self.bias, invariant=self.invariant, **options)
+        return self.linear(inputs, self.weight, self.bias, **options)
 
 
 class ReplicatedLinear(Linear):
@@ -32,7 +32,7 @@ class ReplicatedLinear(Linear):
         self, name: str, in_size: int, out_size: int, placement: Placement, quantisable: bool = True
     ) -> None:
         piece = Piece(f"{name}.weight", (out_size, in_size))
-        super().__init__(placement.matrix(piece) if quantisable else placement.weight(piece), None)
+        super().__init__(placement.matrix(piece) if quantisable else placement.weight(piece), None, placement)
 
     def forward(self, inputs: Tensor, norm: Norm | None = None) -> Tensor:
         return self.multiply(inputs, norm=norm)
@@ -48,7 +48,7 @@ class ColumnParallelLinear(Linear):
         parts = [(name, n * head_size, placement.group.share(n, head_size)) for name, n in heads.items()]
         weights = [Piece(f"{name}.weight", (size, in_size), share) for name, size, share in parts]
         biases = [Piece(f"{name}.bias", (size,), share) for name, size, share in parts]
-        super().__init__(placement.matrix(*weights), placement.weight(*biases) if bias else None)
+        super().__init__(placement.matrix(*weights), placement.weight(*biases) if bias else None, placement)
 
     def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
         return self.multiply(inputs.hidden, norm=inputs.norm, gated=gated)
@@ -62,6 +62,7 @@ class RowParallelLinear(Linear):
         super().__init__(
             placement.matrix(Piece(f"{name}.weight", (out_size, in_size), group.share(in_size), 1)),
             placement.weight(Piece(f"{name}.bias", (out_size,))) if bias and not group.rank else None,
+            placement,
         )
         self.group = group
 

@@ -8,7 +8,6 @@ from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
 from minisgl_kernels.experts import route, run_experts
-from minisgl_kernels.linear import linear
 from minisgl_kernels.norm import rms_norm
 
 
@@ -18,6 +17,7 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, name: str, hidden_size: int, experts: Experts, placement: Placement) -> None:
         super().__init__()
         self.experts, self.group = experts, placement.group
+        self.linear, self.invariant = placement.linear, placement.deterministic
         names = [f"{name}.experts.{index}" for index in range(experts.count)]
         share = self.group.share(experts.mlp_size)
         # Biased sigmoids lie so close together that 16 bits would change the choice.
@@ -51,7 +51,7 @@ class MixtureOfExperts(nn.Module):
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
         hidden, experts = rms_norm(inputs.hidden, *inputs.norm), self.experts
         logits = hidden.new_empty(len(hidden), experts.count, dtype=torch.float32)
-        linear(hidden.to(self.router.dtype), self.router, out=logits)
+        self.linear(hidden.to(self.router.dtype), self.router, out=logits)
         choices, weights = self.route(
             logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale
         )
@@ -63,5 +63,5 @@ class MixtureOfExperts(nn.Module):
             self.shared.down.add_share(self.shared.gate_up.multiply(hidden, gated=True), residual)
         elif self.group.rank:
             residual.zero_()  # so that the sum has it once
-        self.run_experts(hidden, gate_up, down, choices, weights, residual)
+        self.run_experts(hidden, gate_up, down, choices, weights, residual, self.invariant)
         return self.group.sum(residual)

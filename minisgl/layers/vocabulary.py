@@ -4,7 +4,6 @@ from torch import Tensor, nn
 from minisgl.core.model_spec import ModelSpec
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
-from minisgl_kernels.linear import linear
 
 
 class VocabularyMatrix(nn.Module):
@@ -13,6 +12,7 @@ class VocabularyMatrix(nn.Module):
     def __init__(self, name: str, spec: ModelSpec, placement: Placement) -> None:
         super().__init__()
         self.group, self.vocab_size = placement.group, spec.vocab_size
+        self.linear = placement.linear
         # The vocabulary is padded to equal shares, so the last rank may hold fewer real tokens.
         self.padded_share = -(-spec.vocab_size // self.group.size)
         self.tokens = range(spec.vocab_size)[self.group.rank * self.padded_share :][: self.padded_share]
@@ -30,9 +30,11 @@ class VocabularyMatrix(nn.Module):
         """Of the whole vocabulary, in float32. Every rank gets the same bits, and so samples the same."""
         weight = self.weight if self.packed is None else self.packed
         if self.group.size == 1:
-            linear(inputs.hidden, weight, norm=inputs.norm, out=out)
+            self.linear(inputs.hidden, weight, norm=inputs.norm, out=out)
             return
-        ours = linear(inputs.hidden, weight, norm=inputs.norm, out=out.new_empty(len(out), len(self.tokens)))
+        ours = self.linear(
+            inputs.hidden, weight, norm=inputs.norm, out=out.new_empty(len(out), len(self.tokens))
+        )
         if padding := self.padded_share - len(self.tokens):
             ours = F.pad(ours, (0, padding))
         out.copy_(self.group.join_columns(ours)[:, : self.vocab_size])

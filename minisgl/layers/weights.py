@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from minisgl.distributed.group import Group
+from minisgl_kernels.invariant import invariant_linear
+from minisgl_kernels.linear import linear
 from minisgl_kernels.quantised import FP8, Quantised
 
 
@@ -65,11 +67,16 @@ class Placement:
     group: Group = field(default_factory=Group)
     fused_moe: bool = False
     fp8_cache: bool = False
+    deterministic: bool = False
     format_of: Callable[[str], Format | None] | None = None  # by a tensor's name; without it, all are floats
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def linear(self) -> Callable[..., Tensor]:
+        return invariant_linear if self.deterministic else linear
 
     def weight(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Weight:
         *shape, depth = (sum(piece.held_shape[0] for piece in pieces), *pieces[0].held_shape[1:])

@@ -11,6 +11,7 @@ from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
 from minisgl.models import huggingface_source, modelscope_source
+from minisgl.models.draft_checkpoint import check_tokens, draft_config
 from minisgl.models.families import model_spec
 from minisgl.models.folder import SMALL_FILES, TOKENIZER_FILES, has_tokenizer, read_json, weight_files
 
@@ -43,7 +44,9 @@ def open_checkpoint(config: Config) -> Checkpoint:
     for name in (needed := _needed_weights(folder, config)):
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
-    return msgspec.structs.replace(checkpoint, weight_files=tuple(needed))
+    if draft := (of_draft := draft_config(config)) and open_checkpoint(of_draft):
+        check_tokens(checkpoint, draft)
+    return msgspec.structs.replace(checkpoint, weight_files=tuple(needed), draft=draft or None)
 
 
 def read_spec(config: Config) -> ModelSpec:

@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
-from minisgl.core.plan import Capacity, Join, PageWrite, ScoredChunk, StepPlan, StepResult
+from minisgl.core.plan import NEWEST, Capacity, Join, PageWrite, ScoredChunk, StepPlan, StepResult
 from minisgl.scheduler import quarantine
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
@@ -46,26 +46,29 @@ class Scheduler:
             return _output(sequence, [], "abort")
         return None
 
-    def plan(self) -> StepPlan | None:
-        """The next step: a token for each stream, then prompt chunks. None if nothing can run yet."""
+    def plan(self, proposals: dict[Lease, list[int]] | None = None) -> StepPlan | None:
+        """The next step: a token for each stream, then prompt chunks. None if nothing can run yet.
+
+        With `proposals`, no other plan may be in flight until this one is committed.
+        """
         plan = StepPlan()
         leases: list[Lease] = []
         duplicates: list[int] = []
-
-        def add_row(lease: Lease, count: int) -> None:
-            leases.append(lease)
-            _write_row(plan, lease, count)
-            duplicates.extend(self._share_full_pages(lease))
-
         for lease in list(self.running.values()):
             if lease.decoding and not lease.released and self._make_room_to_decode(lease):
-                add_row(lease, 1)
-        plan.shared_prefixes = find_shared_prefixes(leases, self.capacity.page_size)
+                leases.append(lease)
+                _write_row(plan, lease, 1)
+                if proposals:
+                    leases += [lease] * self._add_proposals(plan, lease, proposals.get(lease, []))
+                duplicates += self._share_full_pages(lease)
+        plan.shared_prefixes = find_shared_prefixes(leases, plan.lengths, self.capacity.page_size)
 
         budget = self._prefill_budget(len(leases))
         while budget and (prefilling := self._mid_prompt() or self._admit(plan)):
             count = min(budget, len(prefilling.sequence.tokens) - prefilling.num_planned_tokens)
-            add_row(prefilling, count)
+            leases.append(prefilling)
+            _write_row(plan, prefilling, count)
+            duplicates += self._share_full_pages(prefilling)
             budget -= count
 
         # This step still uses the duplicates, so only a later one may have them.
@@ -74,18 +77,22 @@ class Scheduler:
             return None
         self.totals.steps += 1
         scored = [leases[chunk.row] for chunk in plan.scored]
-        self.in_flight.append(PlanInFlight(leases[: plan.num_sampled], scored))
+        num_proposed = len(plan.proposals) - plan.proposals.count(NEWEST)
+        plan.proposals = plan.proposals if num_proposed else []
+        self.in_flight.append(PlanInFlight(leases[: plan.num_sampled], scored, num_proposed))
         return plan
 
     def commit(self, result: StepResult) -> list[TokenOutput]:
         """Take the result of the oldest plan in flight."""
         outputs = []
-        sampled, scored = self.in_flight.popleft()
+        sampled, scored, num_proposed = self.in_flight.popleft()
+        if num_proposed:
+            self._take_back_rejected(sampled, result, num_proposed)
         for lease, logprobs in zip(scored, result.prompt_logprobs, strict=True):
             if lease.prompt_logprobs:
                 lease.prompt_logprobs += logprobs
         for row, (lease, tokens) in enumerate(zip(sampled, result.tokens, strict=True)):
-            if lease.released:
+            if lease.released or not tokens:
                 continue
             lease.num_pending_tokens -= 1
             tokens, finish_reason = lease.sequence.extend(tokens)
@@ -129,12 +136,33 @@ class Scheduler:
     def _youngest(self) -> Lease | None:
         return next(reversed(self.running.values()), None)
 
-    def _make_room_to_decode(self, lease: Lease) -> bool:
+    def _add_proposals(self, plan: StepPlan, lease: Lease, tokens: list[int]) -> int:
+        """A row for each, as far as the sequence may grow and pages are to spare. Returns how many."""
+        plan.proposals.append(NEWEST)
+        for count, token in enumerate(tokens):
+            if not self._make_room_to_decode(lease, spare_pages=len(self.running)):
+                return count
+            plan.proposals.append(token)
+            _write_row(plan, lease, 1)
+        return len(tokens)
+
+    def _take_back_rejected(self, sampled: list[Lease], result: StepResult, num_proposed: int) -> None:
+        """Their cells no longer count as computed, and so can't reach the radix tree."""
+        rejected = [lease for lease, tokens in zip(sampled, result.tokens, strict=True) if not tokens]
+        for lease in rejected:
+            lease.num_planned_tokens -= 1
+            lease.num_pending_tokens -= 1
+        self.totals.proposed_tokens += num_proposed
+        self.totals.accepted_tokens += num_proposed - len(rejected)
+
+    def _make_room_to_decode(self, lease: Lease, spare_pages: int = 0) -> bool:
         """Whether the lease has a token left to make and a place for its KV. May preempt, even itself."""
         if len(lease.sequence.tokens) + lease.num_pending_tokens >= lease.sequence.max_len:
             return False
         if lease.num_planned_tokens < len(lease.pages) * self.capacity.page_size:
             return True
+        if self.pool.num_available < spare_pages:
+            return False
         while not self.pool.num_available and (youngest := self._youngest):
             self._release(youngest)
             self._requeue(youngest.sequence)

@@ -53,3 +53,4 @@ class PlanInFlight(NamedTuple):
 
     sampled: list[Lease]
     scored: list[Lease]
+    num_proposed: int

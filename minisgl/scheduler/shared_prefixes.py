@@ -7,19 +7,19 @@ MIN_TOKENS = 256
 MIN_SAVED_TOKENS = 8192  # below this, the extra kernel costs more than the reads that it saves
 
 
-def find_shared_prefixes(decodes: list[Lease], page_size: int) -> list[SharedPrefix]:
+def find_shared_prefixes(decodes: list[Lease], lengths: list[int], page_size: int) -> list[SharedPrefix]:
     """A page of the radix tree stands for all that precedes it, so one comparison covers a whole prefix."""
     min_pages = -(-MIN_TOKENS // page_size)
     groups: dict[int, list[int]] = {}
     for row, lease in enumerate(decodes):
         if lease.num_shared_pages >= min_pages:
             groups.setdefault(lease.pages[min_pages - 1], []).append(row)
-    found = [_common_prefix(decodes, rows, page_size) for rows in groups.values() if len(rows) > 1]
+    found = [_common_prefix(decodes, lengths, rows, page_size) for rows in groups.values() if len(rows) > 1]
     found = sorted(found, key=_saved_tokens, reverse=True)[:MAX_SHARED_PREFIXES]
     return found if sum(map(_saved_tokens, found)) >= MIN_SAVED_TOKENS else []
 
 
-def _common_prefix(decodes: list[Lease], rows: list[int], page_size: int) -> SharedPrefix:
+def _common_prefix(decodes: list[Lease], lengths: list[int], rows: list[int], page_size: int) -> SharedPrefix:
     pages = decodes[rows[0]].pages
     count = len(pages)
     for row in rows:
@@ -28,7 +28,7 @@ def _common_prefix(decodes: list[Lease], rows: list[int], page_size: int) -> Sha
         while lease.pages[count - 1] != pages[count - 1]:
             count -= 1
     # Every row keeps at least its newest token to itself.
-    return SharedPrefix(min(count * page_size, *(decodes[row].num_planned_tokens - 1 for row in rows)), rows)
+    return SharedPrefix(min(count * page_size, *(lengths[row] - 1 for row in rows)), rows)
 
 
 def _saved_tokens(prefix: SharedPrefix) -> int:

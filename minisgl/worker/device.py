@@ -1,5 +1,6 @@
 """Which device and dtype to use, and how data gets there without the host waiting."""
 
+import dataclasses
 import functools
 import logging
 
@@ -48,6 +49,8 @@ def choose_placement(
     on_gpu = device.type != "cpu"
     if config.moe_backend == "fused" and not on_gpu:
         raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
+    if config.deterministic and on_gpu and config.moe_backend == "torch":
+        raise StartupError("--deterministic can't keep its promise with --moe-backend torch on a GPU")
     has_fp8 = imagined or (on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8)
     fp8_cache = config.kv_cache_dtype != "auto"
     if on_gpu and fp8_cache and not has_fp8:
@@ -59,9 +62,10 @@ def choose_placement(
     return Placement(
         device,
         _choose_dtype(config, spec, on_gpu, imagined or _has_fast_bfloat16(device)),
-        group,
+        dataclasses.replace(group, sums_in_order=config.deterministic),
         fused_moe=on_gpu and config.moe_backend != "torch",
         fp8_cache=fp8_cache,
+        deterministic=config.deterministic,
         format_of=functools.partial(format_of, quantisation=spec.quantisation, files=files)
         if has_fp8
         else None,

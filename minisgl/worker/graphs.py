@@ -28,7 +28,7 @@ def graph_sizes(capacity: Capacity, max_decodes: int, mixed: bool) -> list[StepS
         steps = (*range(16, 64, 16), *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 128))
         for tokens in _up_to(capacity.max_mixed_step_tokens, *steps):
             decodes, prefills = min(tokens, max_decodes), min(tokens, capacity.num_slots, _PREFILL_ROWS)
-            sampled = min(tokens, decodes + prefills, capacity.num_slots)
+            sampled = min(tokens, decodes + prefills, capacity.num_slots + capacity.max_proposals)
             sizes.append(StepSize(tokens, decodes, prefills, sampled, decodes > 1))
             if tokens <= _BARE_PREFILL_TOKENS:
                 sizes.append(StepSize(tokens, 0, prefills, prefills, False))
@@ -47,7 +47,9 @@ class StepGraph:
         self.columns = unpack(self.packed, host)
         step = self.load(StepPlan())
         self.forward = capture(lambda: runner.forward(step))
-        self.draw = capture(lambda: sampler.draw(runner.logits, self.columns, may_filter=True))
+        self.draw = capture(
+            lambda: sampler.draw(runner.logits, self.columns, runner.tables.newest, may_filter=True)
+        )
 
     def load(self, plan: StepPlan) -> Step:
         step = Step(

@@ -5,10 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from minisgl.core.plan import MAX_SHARED_PREFIXES, StepPlan
+from minisgl.core.plan import MAX_SHARED_PREFIXES, NEWEST, StepPlan
 from minisgl_kernels.decode import KEY_TILE
-
-_NEWEST = -1  # in place of a token that the device takes from `SlotTables.newest`
 
 Column = TypeVar("Column", list[int], Tensor)
 
@@ -49,7 +47,7 @@ class Columns(NamedTuple, Generic[Column]):
 
 def lay_out(plan: StepPlan, size: StepSize, spare_slot: int) -> Columns[list[int]]:
     decodes, num_sampled = plan.num_decodes, plan.num_sampled
-    tokens = [_NEWEST] * decodes + plan.prompt_tokens
+    tokens = (plan.proposals or [NEWEST] * decodes) + plan.prompt_tokens
     # Other libraries' decode kernels need a token in every row. In a mixed step, padding rows are empty.
     filler = 0 if size.prefills else 1
     left_over = size.tokens - len(tokens) - filler * (size.decodes - decodes)

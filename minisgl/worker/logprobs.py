@@ -11,6 +11,7 @@ from minisgl.core.plan import Join, StepPlan
 from minisgl.layers.norm import Normed
 from minisgl.worker.device import upload
 from minisgl.worker.runner import Runner
+from minisgl_kernels.log_softmax import log_softmax
 
 
 class Scores(NamedTuple):
@@ -65,6 +66,6 @@ def score_prompts(runner: Runner, states: Normed, plan: StepPlan) -> list[list[S
         for first in range(0, len(targets), part_size):
             part = slice(first, first + part_size)
             logits = runner.project(Normed(hidden[part], states.norm))
-            parts.append(Scores.of(logits.log_softmax(1), targets[part], chunk.top))
+            parts.append(Scores.of(log_softmax(logits), targets[part], chunk.top))
         scored.append(parts)
     return scored

@@ -1,5 +1,6 @@
 """The memory plan: arithmetic on a weightless model, done before anything is allocated."""
 
+import dataclasses
 import logging
 import math
 import os
@@ -7,12 +8,14 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from msgspec.structs import replace
 
 from minisgl.attention.selection import Backends
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.core.plan import Capacity
+from minisgl.distributed.group import Group
 from minisgl.layers.weights import Placement, weights_of
 from minisgl.models.decoder import Decoder
 from minisgl_kernels.indexer import SCRATCH_SCORES
@@ -25,7 +28,9 @@ _MAX_CELLS = 2**31 - 1  # they are numbered in int32
 _MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
 _CPU_STEP_PRODUCTS = 2**38  # some seconds on a laptop, so that a long prompt is not taken for a stuck step
-MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
+_MAX_PROPOSALS = 32
+_ROW_COST_GPU, _ROW_COST_CPU = 0.02, 0.06  # what a row adds to a step of few rows
+_MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
 _CONTEXT_BYTES = GIB * 6 // 10  # what CUDA takes of a card before we can measure
 _WORKSPACE_BYTES = GIB // 2  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
 
@@ -71,10 +76,15 @@ def measure_budget(config: Config, placement: Placement) -> Budget:
 
 
 def plan_memory(
-    config: Config, spec: ModelSpec, model: Decoder, placement: Placement, backends: Backends, budget: Budget
+    config: Config,
+    placement: Placement,
+    backends: Backends,
+    budget: Budget,
+    model: Decoder,
+    draft: Decoder | None = None,
 ) -> MemoryPlan:
     """Weights and buffers come first, and KV takes what is left. All ranks arrive at the same capacity."""
-    on_gpu, memory = budget.on_gpu, budget.free_bytes
+    on_gpu, memory, spec = budget.on_gpu, budget.free_bytes, model.spec
     context = config.max_seq_len_override or spec.max_positions
     slots, page_size = config.max_running_requests, backends.page_size
     prefill_tokens = min(config.max_prefill_length, slots * context)
@@ -85,13 +95,15 @@ def plan_memory(
         )
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
+    proposals = max_proposals(config)
+    graph_rows += proposals if graph_rows else 0
 
-    weight_bytes = sum(weight.total_bytes for weight in weights_of(model))
-    if not on_gpu and spec.tied_embeddings:
-        weight_bytes += model.head.weight.nbytes  # its packed copy
+    weight_bytes = _weight_bytes(model, on_gpu)
+    draft_bytes = _weight_bytes(draft, on_gpu) if draft else 0
     token_bytes = sum(
         math.prod(buffer.shape) * buffer.dtype.itemsize
-        for layer in model.attention_layers()
+        for one in filter(None, (model, draft))
+        for layer in one.attention_layers()
         for buffer in layer.cache_layout.values()
     )
     table_width = -(-min(context, memory // token_bytes) // page_size)
@@ -101,10 +113,14 @@ def plan_memory(
     scratch_bytes *= 1 + placement.dtype.itemsize if placement.fp8_cache else 1  # the copy is widened
     index_bytes = 4 * max(SCRATCH_SCORES, context) if spec.latent else 0
     token_activation_bytes = _activation_bytes(spec, placement)
-    logit_bytes = logprob_bytes = 4 * max(slots, MIN_LOGIT_ROWS) * spec.vocab_size
+    if draft:
+        token_activation_bytes += _activation_bytes(draft.spec, dataclasses.replace(placement, group=Group()))
+    logit_bytes = logprob_bytes = 4 * logit_rows(slots, proposals) * spec.vocab_size
+    logprob_bytes *= 2 if proposals else 1  # and each row's own token counts
     gathered_logit_bytes = 5 * logit_bytes // 2 if placement.group.size > 1 else 0
     parts = {
         "weights": weight_bytes,
+        **({"draft": draft_bytes} if draft else {}),
         "KV": 0,
         "tables": 4 * slots * table_width + 2 * logit_bytes,  # pages, logits, and the penalties' token counts
         "activations": token_activation_bytes * (prefill_tokens + slots)
@@ -134,7 +150,20 @@ def plan_memory(
 
     context = _served_context(context, spec.max_positions, num_pages * page_size)
     capacity = Capacity(num_pages, page_size, slots, context, prefill_tokens, mixed_tokens)
+    if proposals:
+        # A small model's step takes longer than its size suggests, since it is bound by launches.
+        draft_cost = min(1, 0.05 + 1.5 * draft_bytes / weight_bytes) if draft else 0
+        row_cost = _ROW_COST_GPU if on_gpu else _ROW_COST_CPU
+        capacity = replace(capacity, max_proposals=proposals, row_cost=row_cost, draft_cost=draft_cost)
     return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget)
+
+
+def max_proposals(config: Config) -> int:
+    return _MAX_PROPOSALS if config.speculative_algorithm else 0
+
+
+def logit_rows(slots: int, proposals: int) -> int:
+    return max(slots + proposals, _MIN_LOGIT_ROWS)
 
 
 def allocate_cache(model: Decoder, capacity: Capacity, device: torch.device) -> None:
@@ -179,6 +208,11 @@ def _max_graph_rows(config: Config, memory: int) -> int:
     return 512 if memory > 60 * GIB else 256 if memory > 20 * GIB else 64
 
 
+def _weight_bytes(model: Decoder, on_gpu: bool) -> int:
+    packed_copy = model.head.weight.nbytes if model.spec.tied_embeddings and not on_gpu else 0
+    return sum(weight.total_bytes for weight in weights_of(model)) + packed_copy
+
+
 def _activation_bytes(spec: ModelSpec, placement: Placement) -> int:
     """For one token. The allocator keeps a freed tensor for its own size, so all of a block's add up."""
     shared = (3 * spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim + 3 * spec.mlp_size
@@ -188,6 +222,8 @@ def _activation_bytes(spec: ModelSpec, placement: Placement) -> int:
         whole += experts.per_token * spec.hidden_size + 3 * experts.count
         if experts.sigmoid:
             whole += 2 * spec.hidden_size  # the router's inputs, in float32
+    if placement.group.sums_in_order:
+        whole += placement.group.size * spec.hidden_size
     if latent := spec.latent:
         shared += 2 * spec.num_heads * latent.rank
         whole += 3 * latent.query_rank + latent.index_heads * latent.index_size + 4 * latent.index_top

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from minisgl.core import SamplingParams
-from minisgl.core.plan import Join, Masks, StepPlan
+from minisgl.core.plan import NEWEST, Join, Masks, StepPlan
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
 from minisgl_kernels.cutoffs import find_cutoffs
 from minisgl_kernels.masks import apply_masks
 from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
 
+REJECTED = -1  # in place of the token of a row whose proposal was wrong
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e20  # its inverse must stay above zero in float32
 
@@ -31,13 +32,14 @@ class _Bias:
 class Sampler:
     """The host knows which slots use a feature, so a step pays only for those that its rows use."""
 
-    def __init__(self, newest: Tensor, vocab_size: int) -> None:
+    def __init__(self, newest: Tensor, vocab_size: int, max_rows: int) -> None:
         """`newest` has a token for each slot, the spare one included."""
         self.newest, self.vocab_size = newest, vocab_size
         self.device, num_slots = newest.device, len(newest)
         self.host_settings = np.array([_settings(SamplingParams(), vocab_size)] * num_slots, dtype=np.float32)
         self.host_noise_keys = np.zeros(num_slots, dtype=np.uint64)
         self.settings = upload(self.host_settings, self.device)
+        self.drawn = newest.new_zeros(max_rows)
         self.noise_keys = newest.new_zeros(num_slots, 2)
         # Cleared when a penalised sequence joins. For any other, neutral settings make it harmless.
         self.token_counts = newest.new_empty(num_slots, vocab_size)
@@ -72,12 +74,15 @@ class Sampler:
         columns: Columns[Tensor],
         masks: Masks | None,
         draw: Callable[[], None] | None,
-    ) -> None:
-        """Leaves a token in `newest` for each sampled row. `draw` is a graph of our method of that name."""
-        host_slots = plan.slots[: plan.num_sampled]
+    ) -> Tensor:
+        """Each sampled row's token, which is also left in `newest`. `draw` is a graph of our `draw`."""
+        count, stands = plan.num_sampled, None
+        host_slots, slots = plan.slots[:count], columns.sampled_slots[:count]
         if penalised := not self.penalised.isdisjoint(host_slots):
-            slots = columns.sampled_slots[: plan.num_sampled]
-            apply_penalties(logits[: plan.num_sampled], slots, self.settings, self.token_counts)
+            if plan.proposals:
+                self._penalise_proposals(logits[:count], plan, columns)
+            else:
+                apply_penalties(logits[:count], slots, self.settings, self.token_counts)
         if not self.biases.keys().isdisjoint(host_slots):
             self._add_biases(logits, host_slots, plan.lengths)
         if masks and masks.rows:
@@ -86,14 +91,34 @@ class Sampler:
         if draw:
             draw()
         else:
-            self.draw(logits, columns, may_filter=not self.filtered.isdisjoint(host_slots))
+            self.draw(logits, columns, self.newest, may_filter=not self.filtered.isdisjoint(host_slots))
+        if plan.proposals:
+            stands = torch.ones_like(slots, dtype=torch.bool)
+            stands[: plan.num_decodes] = _settle(columns, self.drawn, plan.num_decodes, self.newest)
         if penalised:
-            self.token_counts[slots, self.newest[slots]] += IN_OUTPUT
+            added = torch.full_like(slots, IN_OUTPUT) if stands is None else stands.int() * IN_OUTPUT
+            self.token_counts.view(-1).index_add_(
+                0, slots.long() * self.vocab_size + self.drawn[:count], added
+            )
+        return self.drawn[:count] if stands is None else self.drawn[:count].where(stands, REJECTED)
 
-    def draw(self, logits: Tensor, columns: Columns[Tensor], may_filter: bool) -> None:
+    def draw(self, logits: Tensor, columns: Columns[Tensor], newest: Tensor, may_filter: bool) -> None:
         slots, logits = columns.sampled_slots, logits[: len(columns.sampled_slots)]
         cutoffs = find_cutoffs(logits, slots, self.settings) if may_filter else None
-        sample(logits, slots, columns.sampled_lengths, self.settings, self.noise_keys, cutoffs, self.newest)
+        lengths = columns.sampled_lengths
+        sample(logits, slots, lengths, self.settings, self.noise_keys, cutoffs, newest, self.drawn)
+
+    def _penalise_proposals(self, logits: Tensor, plan: StepPlan, columns: Columns[Tensor]) -> None:
+        """Each row gets counts of its own, which take in its slot's proposals up to its own."""
+        slots, pairs, first = columns.sampled_slots[: len(logits)], [], 0
+        for row, token in enumerate(plan.proposals):
+            first = row if token == NEWEST else first
+            pairs += [(row, source) for source in range(first + 1, row + 1)]
+        rows, sources = upload(np.array(pairs), self.device).unbind(1)
+        counts, places = self.token_counts[slots], rows * self.vocab_size + columns.tokens[sources]
+        counts.view(-1).index_add_(0, places, torch.full_like(places, IN_OUTPUT, dtype=torch.int32))
+        every_row = torch.arange(len(logits), dtype=torch.int32, device=self.device)
+        apply_penalties(logits, every_row, self.settings[slots], counts)
 
     def _count_history(self, join: Join) -> None:
         history = upload(join.history, self.device).long()
@@ -132,3 +157,19 @@ def _biases(join: Join) -> list[_Bias]:
         for bias, until in spans
         if bias
     ]
+
+
+def _settle(columns: Columns[Tensor], drawn: Tensor, count: int, newest: Tensor) -> Tensor:
+    """Whether each of the first `count` rows stands. Each slot's `newest` is that of its last such row.
+
+    A proposed token stands if the row before it drew it, with the noise that plain decoding would have used.
+    """
+    tokens, drawn = columns.tokens[:count], drawn[:count]
+    first = tokens == NEWEST
+    misses = (~first & (tokens != drawn.roll(1))).cumsum(0)
+    stands = misses == (misses * first).cummax(0).values  # no miss since the slot's first row
+    is_last = stands & (first | ~stands).roll(-1)
+    newest[columns.sampled_slots[:count].where(is_last, len(newest) - 1)] = (
+        drawn  # the others go to the spare
+    )
+    return stands

@@ -1,5 +1,7 @@
 """What the device remembers of each slot."""
 
+import copy
+
 import torch
 
 from minisgl.core.plan import Capacity, PageWrite
@@ -15,6 +17,12 @@ class SlotTables:
         shape = (capacity.num_slots + 1, -(-capacity.max_seq_len // capacity.page_size))
         self.page_table = torch.full(shape, capacity.num_pages, dtype=torch.int32, device=device)
         self.newest = torch.zeros(capacity.num_slots + 1, dtype=torch.int32, device=device)
+
+    def for_draft(self) -> "SlotTables":
+        """The same pages, and newest tokens of its own."""
+        tables = copy.copy(self)
+        tables.newest = torch.zeros_like(self.newest)
+        return tables
 
     def write_pages(self, writes: list[PageWrite]) -> None:
         slots: list[int] = []

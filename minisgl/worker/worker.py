@@ -5,6 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from minisgl.config import Config
@@ -13,22 +14,23 @@ from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
 from minisgl.distributed.group import Group
 from minisgl.layers.norm import Normed
-from minisgl.models.decoder import Decoder
-from minisgl.models.loader import fill_at_random, load_weights, untie_if_different
-from minisgl.models.prepacking import prepack
+from minisgl.models.loader import untie_if_different
 from minisgl.models.weight_files import WeightFiles
-from minisgl.worker.device import upload
+from minisgl.worker.drafting import run_draft
 from minisgl.worker.dry_run import decide
-from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
-from minisgl.worker.layout import StepSize, lay_out, pack, unpack
+from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
-from minisgl.worker.memory import MIN_LOGIT_ROWS, allocate_cache
-from minisgl.worker.runner import Runner, Step
-from minisgl.worker.sampler import Sampler
+from minisgl.worker.memory import logit_rows
+from minisgl.worker.network import Network
+from minisgl.worker.runner import Step
+from minisgl.worker.sampler import REJECTED, Sampler
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.warm_up import warm_up_plans
+from minisgl_kernels.log_softmax import log_softmax
 
 logger = logging.getLogger(__name__)
+
+_DRAFT_GRAPH_TOKENS = 128  # it usually lacks a few tokens of a few streams
 
 
 class _Forwarded(NamedTuple):
@@ -41,8 +43,7 @@ class _Forwarded(NamedTuple):
 
 
 class _Launched(NamedTuple):
-    sampled_slots: list[int]
-    newest: Tensor
+    tokens: Tensor
     tops: dict[int, int]
     scores: Scores | None
     prompt_scores: list[list[Scores]]
@@ -54,11 +55,13 @@ class Worker:
 
     @torch.inference_mode()
     def __init__(self, config: Config, checkpoint: Checkpoint, group: Group) -> None:
-        files = None if config.dummy_weight else WeightFiles(checkpoint)
-        spec = untie_if_different(checkpoint.spec, files, group) if files else checkpoint.spec
-        placement, backends, self.memory = decide(config, spec, group, files)
-        prefill, decode, _ = backends
-        self.device = placement.device
+        models = []
+        for one in filter(None, (checkpoint, checkpoint.draft)):
+            files = None if config.dummy_weight else WeightFiles(one)
+            models.append((untie_if_different(one.spec, files, group) if files else one.spec, files))
+        (main, *drafts), self.memory = decide(config, group, models)
+        placement, (prefill, decode, _), vocab_size = main.placement, main.backends, main.spec.vocab_size
+        self.device, self.group = placement.device, group
         self.capacity = capacity = self.memory.capacity
         self.chosen_flags: dict[str, str | int] = {
             "device": self.device.type,
@@ -72,25 +75,16 @@ class Worker:
         logger.info("%s on %s, attention %s,%s", placement.dtype, self.device, prefill.name, decode.name)
         logger.info("Memory:\n%s", self.memory)
 
-        self.model = Decoder(spec, placement)
-        if files:
-            load_weights(self.model, files, spec.quantisation)
-        else:
-            fill_at_random(self.model, self.device)
-        torch.cuda.empty_cache()  # of what quantising needed
-        if self.device.type == "cpu":
-            prepack(self.model)
-        allocate_cache(self.model, capacity, self.device)
-        self.tables = SlotTables(capacity, self.device)
-        self.sampler = Sampler(self.tables.newest, spec.vocab_size)
-        self.logprobs = OutputLogprobs()
-        logit_rows = max(capacity.num_slots, MIN_LOGIT_ROWS)
-        logits = torch.empty(logit_rows, spec.vocab_size, dtype=torch.float32, device=self.device)
-        self.runner = Runner(self.model, self.tables, backends, logits)
+        self.tables = tables = SlotTables(capacity, self.device)
+        rows = logit_rows(capacity.num_slots, capacity.max_proposals)
+        self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
+        self.sampler, self.logprobs = Sampler(tables.newest, vocab_size, rows), OutputLogprobs()
+        self.network = Network(main, capacity, tables, self.sampler, self.logits)
+        self.draft = (
+            Network(drafts[0], capacity, tables.for_draft(), self.sampler, self.logits) if drafts else None
+        )
         self.in_flight: deque[_Launched] = deque()
-        capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
-        mixed = prefill.plans_on_device and decode.plans_on_device
-        self._warm_up(graph_sizes(capacity, self.memory.max_graph_rows if capturable else 0, mixed))
+        self._warm_up()
         group.smallest(0)  # no rank is ready until all are
 
     @torch.inference_mode()
@@ -111,11 +105,11 @@ class Worker:
 
     def collect(self) -> StepResult:
         """The result of the oldest plan."""
-        slots, newest, tops, scores, prompt_scores, event = self.in_flight.popleft()
+        tokens, tops, scores, prompt_scores, event = self.in_flight.popleft()
         if event is not None:
             event.synchronize()
         return StepResult(
-            newest.numpy()[slots, None].tolist(),
+            [[] if token == REJECTED else [token] for token in tokens.tolist()],
             read_rows(scores, tops) if scores else {},
             [[entry for part in parts for entry in part.read()] for parts in prompt_scores],
         )
@@ -130,47 +124,50 @@ class Worker:
 
     def _forward(self, plan: StepPlan) -> _Forwarded:
         self.tables.write_pages(plan.page_writes)
-        size, prompt_scores = StepSize.of(plan), []
-        if graph := None if plan.scored else self.graphs.find(size):
-            step = graph.load(plan)
-            graph.forward()
+        (step, graph), runner, prompt_scores = self.network.load(plan), self.network.runner, []
+        if self.draft and plan.draft_steps:
+            run_draft(self.draft, plan, step.device, self.group)
+        if plan.scored:
+            hidden, norm = states = runner.states(step, kept=None)
+            prompt_scores = score_prompts(runner, states, plan)
+            runner.project(Normed(hidden[step.device.sampled_tokens], norm))
         else:
-            host = lay_out(plan, size, self.tables.spare_slot)
-            step = Step(size, host, unpack(upload(pack(host), self.device), host))
-            if plan.scored:
-                hidden, norm = states = self.runner.states(step, kept=None)
-                prompt_scores = score_prompts(self.runner, states, plan)
-                self.runner.project(Normed(hidden[step.device.sampled_tokens], norm))
-            else:
-                self.runner.forward(step)
+            self.network.forward(step, graph)
         self.sampler.admit(plan.joins)
         self.logprobs.admit(plan.joins)
         return _Forwarded(plan, step, graph, prompt_scores)
 
     def _sample(self, forwarded: _Forwarded, masks: Masks | None) -> None:
         plan, step, graph, prompt_scores = forwarded
-        slots, logits, scores = plan.slots[: plan.num_sampled], self.runner.logits, None
-        if tops := self.logprobs.wanted(slots):
-            distributions = logits[: len(slots)].log_softmax(1)  # before the sampler changes the logits
-        if slots:
-            self.sampler.sample(logits, plan, step.device, masks, graph.draw if graph else None)
+        count, scores = plan.num_sampled, None
+        tokens = drawn = self.sampler.drawn[:count]
+        if tops := self.logprobs.wanted(plan.slots[:count]):
+            distributions = log_softmax(self.logits[:count])  # before the sampler changes the logits
+        if count:
+            tokens = self.sampler.sample(self.logits, plan, step.device, masks, graph.draw if graph else None)
         if tops:
-            tokens = self.tables.newest[step.device.sampled_slots[: len(slots)]]
-            scores = Scores.of(distributions, tokens, max(tops.values()))
+            scores = Scores.of(distributions, drawn, max(tops.values()))
         # The copy lands in pinned memory, and is valid once the event has passed.
-        newest = self.tables.newest.to("cpu", non_blocking=True, copy=True)
+        tokens = tokens.to("cpu", non_blocking=True, copy=True)
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(_Launched(slots, newest, tops, scores, prompt_scores, event))
+        self.in_flight.append(_Launched(tokens, tops, scores, prompt_scores, event))
 
-    def _warm_up(self, sizes: list[StepSize]) -> None:
+    def _warm_up(self) -> None:
         """The steps run before there are graphs, which would hide the kernels that only eager steps use."""
-        plans = list(warm_up_plans(self.capacity)) if self.device.type == "cuda" else []
-        self.graphs = StepGraphs(self.runner, self.sampler, [])
+        capacity, graph_rows = self.capacity, self.memory.max_graph_rows
+        plans = list(warm_up_plans(capacity)) if self.device.type == "cuda" else []
         for plan in progress(plans, "Compiling kernels") if plans else ():
+            if self.draft:
+                self.draft.forward(*self.draft.load(plan))
             self.submit(plan)
             if plan.awaits_masks:
                 self.submit_masks(Masks([0], b"\xff" * 4 * -(-self.sampler.vocab_size // 32)))
-        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
+        self.network.capture(capacity, graph_rows)
+        if self.draft:
+            few_tokens = min(capacity.max_mixed_step_tokens, _DRAFT_GRAPH_TOKENS)
+            self.draft.capture(
+                replace(capacity, max_mixed_step_tokens=few_tokens), min(graph_rows, capacity.max_proposals)
+            )
         if plans:
             self.submit(plans[0])  # the largest must also fit beside the graphs
         self.drain()

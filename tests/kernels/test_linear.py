@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from minisgl_kernels.invariant import invariant_linear
 from minisgl_kernels.linear import linear
 from minisgl_kernels.norm import Norm
 from tests.kernels.twins import assert_close, twins
@@ -54,3 +55,19 @@ def test_ragged_sizes(dtype, rows, lines, depth, use):
 )
 def test_real_sizes(rows, lines, depth, use):
     check(torch.bfloat16, rows, lines, depth, USES[use])
+
+
+@pytest.mark.parametrize(
+    ("lines", "depth"), [(4096, 4096), (24576, 1024)] if torch.cuda.is_available() else [(40, 72)]
+)
+def test_an_invariant_product_gives_a_row_the_same_bits_in_every_tiling(dtype, lines, depth):
+    counts = [1, 9, 64, 100, 250, 500, 3000] if torch.cuda.is_available() else [1, 70]
+    inputs, weight = torch.randn(counts[-1], depth, dtype=dtype), torch.randn(lines, depth, dtype=dtype) / 32
+    norm = Norm(torch.randn(depth, dtype=dtype), 1e-5)
+    *others, whole = (
+        twins(invariant_linear)[1](inputs[-count:], weight, None, norm, True) for count in counts
+    )
+    assert all(torch.equal(other, whole[-len(other) :]) for other in others)
+    assert_close(
+        whole, twins(linear)[0](inputs.float(), weight.float(), None, Norm(norm.weight.float(), 1e-5), True)
+    )

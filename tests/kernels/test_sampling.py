@@ -3,6 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from minisgl_kernels.cutoffs import find_cutoffs
+from minisgl_kernels.log_softmax import log_softmax
 from minisgl_kernels.masks import apply_masks
 from minisgl_kernels.sampling import apply_penalties, sample
 from tests.kernels.twins import ints, twins
@@ -98,3 +99,9 @@ def test_masks_rule_out_tokens_of_their_own_rows_only():
     for twin in twins(apply_masks):
         twin(masked := logits.clone(), rows, masks)
         assert torch.equal(masked, expected)
+
+
+def test_log_softmax():
+    logits = 9 * torch.randn(3, VOCAB + 1)
+    expected, actual = (twin(logits) for twin in twins(log_softmax))
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)

@@ -1,0 +1,47 @@
+"""For --deterministic: a token gets the same arithmetic in a decode row as anywhere in any chunk."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
+from minisgl_kernels.prefill import prefill_attention
+from minisgl_kernels.rows import cells_of, read_cells
+
+
+class InvariantBackend(AttentionBackend):
+    plans_on_device = True
+
+    def __init__(self, shape: AttentionShape) -> None:
+        self.on_cpu = shape.device.type == "cpu"
+        self.name = "torch" if self.on_cpu else "triton"
+
+    def scratch_tokens(self, context: int) -> int:
+        return context if self.on_cpu else 0
+
+    def plan_prefill(self, rows: Rows) -> Attend:
+        if self.on_cpu:
+            return partial(_token_by_token, rows=rows)
+        return partial(prefill_attention, rows=rows.paged, invariant=True)
+
+    def plan_decode(self, rows: Rows) -> Attend:
+        return self.plan_prefill(rows)
+
+
+def _token_by_token(
+    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, *, window: int | None, rows: Rows
+) -> None:
+    """The shapes of a token's call depend on its position alone."""
+    grouped = queries.unflatten(1, (keys.shape[2], -1))
+    for row, length in enumerate(rows.lengths):
+        cells = cells_of(rows.paged.page_table, rows.paged.slots[row], torch.arange(length), rows.page_size)
+        k, v = (read_cells(cache, cells, queries.dtype).transpose(0, 1)[None] for cache in (keys, values))
+        for token in range(rows.starts[row], rows.starts[row + 1]):
+            end = length - (rows.starts[row + 1] - 1 - token)
+            seen = slice(max(0, end - window) if window else 0, end)
+            attended = F.scaled_dot_product_attention(
+                grouped[token, None].clone(), k[:, :, seen], v[:, :, seen]
+            )
+            out[token] = attended.flatten(0, 2)

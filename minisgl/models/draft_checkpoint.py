@@ -1,0 +1,53 @@
+"""The draft model of --speculative-algorithm draft."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from minisgl.config import Config
+from minisgl.core import StartupError
+from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.models.folder import TOKENIZER_FILES, read_json
+
+_FLAG = "--speculative-draft-model-path"
+
+
+def draft_config(config: Config) -> Config | None:
+    """Every rank runs the whole draft, since a small model's heads seldom divide among the ranks."""
+    if not config.speculative_draft_model_path:
+        return None
+    return dataclasses.replace(
+        config,
+        model_path=config.speculative_draft_model_path,
+        speculative_algorithm=None,
+        speculative_draft_model_path=None,
+        tensor_parallel_size=1,
+        gpu_ids=None,
+        quantization=None,
+    )
+
+
+def check_sizes(target: ModelSpec, draft: ModelSpec) -> None:
+    if draft.vocab_size != target.vocab_size:
+        raise StartupError(
+            f"{_FLAG} has a vocabulary of {draft.vocab_size} tokens, and the model one of {target.vocab_size}"
+        )
+
+
+def check_tokens(target: Checkpoint, draft: Checkpoint) -> None:
+    check_sizes(target.spec, draft.spec)
+    for name in TOKENIZER_FILES:
+        paths = [Path(checkpoint.folder, name) for checkpoint in (target, draft)]
+        if all(path.exists() for path in paths):
+            if _tokens(paths[0]) != _tokens(paths[1]):
+                raise StartupError(f"{_FLAG} has another vocabulary than the model: see their {name}")
+            return
+    raise StartupError(f"{_FLAG} must have the model's tokenizer, but they have no such file in common")
+
+
+def _tokens(path: Path) -> Any:
+    if path.suffix != ".json":
+        return path.read_bytes()
+    content = read_json(path)
+    model = content.get("model")
+    return model.get("vocab") if isinstance(model, dict) else content

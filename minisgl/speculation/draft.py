@@ -1,0 +1,74 @@
+"""Proposes by a smaller model, whose steps run on the worker just before the step that verifies them.
+
+The draft keeps its KV in pages of the same numbers. It computes a sequence's KV only once it is asked to
+propose for it, so it costs nothing while speculation doesn't pay.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from minisgl.core.plan import Capacity, StepPlan
+from minisgl.scheduler.sequence import Lease
+
+
+@dataclass
+class _Drafted:
+    lease: Lease
+    length: int = 0  # confirmed tokens whose KV the draft has
+    pages: list[int] = field(default_factory=list)  # that hold it
+
+
+class DraftProposer:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity, self.cost = capacity, capacity.draft_cost
+        self.drafted: dict[int, _Drafted] = {}  # by slot
+
+    def has_proposal(self, lease: Lease) -> bool:
+        return True
+
+    def propose(self, lease: Lease, count: int) -> list[int]:
+        return [0] * count  # the device puts the draft's tokens in their places
+
+    def complete(self, plan: StepPlan, leases: list[Lease]) -> None:
+        """Add the draft's steps: the tokens that it lacks, and then a step for each further proposal."""
+        counts = {lease: rows - 1 for lease, rows in Counter(leases).items() if rows > 1}
+        first, budget = StepPlan(), self.capacity.max_prefill_tokens
+        for lease in sorted(
+            counts, key=lambda lease: len(lease.sequence.tokens) - self._progress(lease).length
+        ):
+            drafted, tokens = self._progress(lease), lease.sequence.tokens
+            if not (chunk := tokens[drafted.length : drafted.length + budget]):
+                break
+            drafted.length += len(chunk)
+            # The device's table still has the old page in the place of one that was adopted just now.
+            drafted.pages = lease.pages[: lease.num_sent_pages] + [-1] * (
+                len(lease.pages) - lease.num_sent_pages
+            )
+            first.slots.append(lease.slot)
+            first.counts.append(len(chunk))
+            first.lengths.append(drafted.length)
+            first.prompt_tokens += chunk
+            first.num_sampled += drafted.length == len(tokens)
+            budget -= len(chunk)
+        plan.draft_steps.append(first)
+        # Those that it has not caught up with get poor proposals, which are merely rejected.
+        ready = [self.drafted[slot].lease for slot in first.slots[: first.num_sampled]]
+        for level in range(1, max((counts[lease] for lease in ready), default=0)):
+            going = [lease for lease in ready if counts[lease] > level]
+            slots, lengths = (
+                [lease.slot for lease in going],
+                [len(lease.sequence.tokens) + level for lease in going],
+            )
+            plan.draft_steps.append(StepPlan(slots, [1] * len(slots), lengths, [], len(slots), len(slots)))
+
+    def _progress(self, lease: Lease) -> _Drafted:
+        drafted = self.drafted.get(lease.slot)
+        if not drafted or drafted.lease is not lease:
+            drafted = self.drafted[lease.slot] = _Drafted(lease)
+        if drafted.pages != lease.pages[: len(drafted.pages)]:  # it has adopted a page of the radix tree
+            kept = next(index for index, page in enumerate(drafted.pages) if page != lease.pages[index])
+            drafted.length, drafted.pages = (
+                min(drafted.length, kept * self.capacity.page_size),
+                drafted.pages[:kept],
+            )
+        return drafted

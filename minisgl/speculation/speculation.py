@@ -1,0 +1,108 @@
+"""Decides how many tokens to propose for each stream: as many as are likely to be worth their price."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Protocol
+
+from minisgl.core.messages import TokenOutput
+from minisgl.core.plan import Capacity, StepPlan
+from minisgl.scheduler.scheduler import Scheduler
+from minisgl.scheduler.sequence import Lease
+from minisgl.speculation.draft import DraftProposer
+from minisgl.speculation.ngram import NgramProposer
+
+MAX_PER_STREAM = 7  # with the stream's own row, they fill a graph
+_MAX_STREAMS = 16  # with more, the device has no arithmetic to spare
+_WAIT_COST = 0.1  # of a step: the host's work no longer hides behind the device's
+_MEMORY, _FADING = 0.85, 0.97  # what is kept of a record at each step with proposals, and without
+
+
+class Proposer(Protocol):
+    """One that reads hidden states would, like the draft, add its own steps in `complete`."""
+
+    cost: float  # of one more token for every stream, in steps
+
+    def has_proposal(self, lease: Lease) -> bool:
+        """By the confirmed tokens. It is asked before each `propose`."""
+
+    def propose(self, lease: Lease, count: int) -> list[int]: ...
+
+    def complete(self, plan: StepPlan, leases: list[Lease]) -> None:
+        """`leases` has each decode row's, now that the scheduler has decided what fits."""
+
+
+@dataclass
+class _Record:
+    lease: Lease
+    accepted: float = 0
+    rejected: float = 0
+
+    @property
+    def chance(self) -> float:
+        """That a token is accepted, once those before it are. An empty record gets a try."""
+        return (self.accepted + 1.2) / (self.accepted + self.rejected + 2)
+
+    def fade(self, kept: float) -> None:
+        self.accepted, self.rejected = self.accepted * kept, self.rejected * kept
+
+
+class Speculation:
+    def __init__(self, algorithm: str, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.proposer: Proposer = NgramProposer() if algorithm == "ngram" else DraftProposer(capacity)
+        self.records: dict[int, _Record] = {}  # by slot
+        self.verifying: dict[Lease, int] = {}  # how many proposals each has in the step in flight
+
+    def plan(self, scheduler: Scheduler) -> StepPlan | None:
+        """A step with proposals runs alone: they follow the newest token, and later steps follow them."""
+        if self.verifying and scheduler.in_flight:
+            return None
+        self.verifying = {}  # a crash may have lost their step
+        if not (counts := self._worthwhile(scheduler)):
+            return scheduler.plan()
+        if scheduler.in_flight:
+            return None
+        plan = scheduler.plan({lease: self.proposer.propose(lease, count) for lease, count in counts.items()})
+        if plan and plan.proposals:
+            leases = scheduler.in_flight[-1].sampled[: plan.num_decodes]
+            self.verifying = {lease: rows - 1 for lease, rows in Counter(leases).items() if rows > 1}
+            self.proposer.complete(plan, leases)
+        return plan
+
+    def learn(self, outputs: list[TokenOutput]) -> None:
+        """After each commit."""
+        made = Counter(output.id for output in outputs) if self.verifying else {}
+        for lease, count in self.verifying.items():
+            record, accepted = self.records[lease.slot], max(0, made[lease.sequence.request.id] - 1)
+            record.fade(_MEMORY)
+            record.accepted += accepted
+            record.rejected += accepted < count
+        self.verifying = {}
+
+    def _worthwhile(self, scheduler: Scheduler) -> dict[Lease, int]:
+        if not 0 < (streams := len(scheduler.running)) <= _MAX_STREAMS:
+            return {}
+        # Prices are in tokens: a step makes one for each stream.
+        row_cost = self.capacity.row_cost
+        price = (streams * row_cost + self.proposer.cost) / (1 + streams * row_cost)
+        counts, gain, room = {}, 0.0, self.capacity.max_proposals
+        for lease in scheduler.running.values():
+            if not lease.decoding or lease.sequence.request.grammar:
+                continue
+            record = self.records.get(lease.slot)
+            if not record or record.lease is not lease:
+                record = self.records[lease.slot] = _Record(lease)
+            # One more is worth it while it raises the stream's rate, in tokens for a plain step's time.
+            chances: list[float] = []
+            rate = 1.0
+            while (
+                len(chances) < min(MAX_PER_STREAM, room)
+                and record.chance ** (len(chances) + 1) > price * rate
+            ):
+                chances.append(record.chance ** (len(chances) + 1))
+                rate = (1 + sum(chances)) / (1 + price * len(chances))
+            if rate < 1 + _WAIT_COST:
+                record.fade(_FADING)
+            elif self.proposer.has_proposal(lease):
+                counts[lease], gain, room = len(chances), gain + rate - 1, room - len(chances)
+        return counts if gain >= _WAIT_COST * streams else {}

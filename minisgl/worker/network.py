@@ -1,0 +1,68 @@
+"""A model on its device, with its cache and its graphs. A worker has one, and may have a draft beside it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minisgl.attention.selection import Backends
+from minisgl.core.model_spec import ModelSpec
+from minisgl.core.plan import Capacity, StepPlan
+from minisgl.layers.weights import Placement
+from minisgl.models.decoder import Decoder
+from minisgl.models.loader import fill_at_random, load_weights
+from minisgl.models.prepacking import prepack
+from minisgl.models.weight_files import WeightFiles
+from minisgl.worker.device import upload
+from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
+from minisgl.worker.layout import StepSize, lay_out, pack, unpack
+from minisgl.worker.memory import allocate_cache
+from minisgl.worker.runner import Runner, Step
+from minisgl.worker.sampler import Sampler
+from minisgl.worker.slots import SlotTables
+
+
+class Blueprint(NamedTuple):
+    spec: ModelSpec
+    files: WeightFiles | None  # none with dummy weights
+    placement: Placement
+    backends: Backends
+
+
+class Network:
+    def __init__(
+        self, blueprint: Blueprint, capacity: Capacity, tables: SlotTables, sampler: Sampler, logits: Tensor
+    ) -> None:
+        spec, files, placement, backends = self.blueprint = blueprint
+        self.model = model = Decoder(spec, placement)
+        if files:
+            load_weights(model, files, spec.quantisation)
+        else:
+            fill_at_random(model, placement.device)
+        torch.cuda.empty_cache()  # of what quantising needed
+        if placement.device.type == "cpu":
+            prepack(model)
+        allocate_cache(model, capacity, placement.device)
+        self.runner, self.sampler = Runner(model, tables, backends, logits), sampler
+        self.graphs = StepGraphs(self.runner, sampler, [])
+
+    def capture(self, capacity: Capacity, max_rows: int) -> None:
+        spec, _, placement, (prefill, decode, _) = self.blueprint
+        capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
+        mixed = prefill.plans_on_device and decode.plans_on_device
+        sizes = graph_sizes(capacity, max_rows if capturable else 0, mixed)
+        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
+
+    def load(self, plan: StepPlan) -> tuple[Step, StepGraph | None]:
+        """Put the plan's rows on the device, for a graph if one holds them."""
+        size = StepSize.of(plan)
+        if graph := None if plan.scored else self.graphs.find(size):
+            return graph.load(plan), graph
+        host = lay_out(plan, size, self.runner.tables.spare_slot)
+        return Step(size, host, unpack(upload(pack(host), self.runner.logits.device), host)), None
+
+    def forward(self, step: Step, graph: StepGraph | None) -> None:
+        if graph:
+            graph.forward()
+        else:
+            self.runner.forward(step)
