@@ -10,7 +10,7 @@ from tests.reference import errors_against_float32, random_prompts, run_and_reco
 
 PROMPTS = random_prompts([70, 81, 3, 66, 19], shared=48)
 PARAMS = [
-    SamplingParams(1.0, top_p=0.95, seed=i, max_tokens=14, logprobs=2, ignore_eos=True) for i in range(5)
+    SamplingParams(1.0, top_p=0.95, seed=i, max_tokens=24, logprobs=2, ignore_eos=True) for i in range(5)
 ]
 WIDE = {
     "hidden_size": 328,
@@ -33,7 +33,7 @@ def alone_and_amid_traffic(folder, dtype, **flags):
         alone = bits(
             llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)
         )
-    with LLM(folder, dtype, num_pages=176, max_prefill_length=13, **flags) as llm:
+    with LLM(folder, dtype, num_pages=128, page_size=1, max_prefill_length=13, **flags) as llm:
         crowded = bits(llm.generate(PROMPTS * 2, PARAMS * 2))
         totals = llm._engine.scheduler.totals
     assert totals.preemptions and totals.cached_tokens
@@ -43,7 +43,7 @@ def alone_and_amid_traffic(folder, dtype, **flags):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", MODELS)
 def test_batch_chunks_cache_hits_and_preemption_change_no_bit(tmp_path, family, dtype, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(1 if dtype == "bfloat16" else 3)
     folder = write_checkpoint(tmp_path, family, **MODELS[family])
     alone, crowded = alone_and_amid_traffic(folder, dtype, deterministic=True)

@@ -1,13 +1,23 @@
 """The tuned path, at the head size and in the dtype that real models have."""
 
+import shutil
+
 import pytest
 import torch
 
+from benchmarks.determinism import count_results
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import GLM, MINIMAX, write_checkpoint
+from tests.quantising import quantise_checkpoint
 from tests.ranks import check_collectives, on_ranks
-from tests.reference import errors_against_float32, random_prompts, run_and_record
+from tests.reference import (
+    errors_against_float32,
+    random_prompts,
+    reference_logits,
+    reference_model,
+    run_and_record,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -55,13 +65,13 @@ def check_collectives_and_record(config, group):
     return record(config, group)
 
 
-def assert_agrees(folder, dtype="bfloat16", **flags):
+def assert_agrees(folder, dtype="bfloat16", twin=None, **flags):
     small = {"num_pages": 16384, "max_running_requests": 16, "max_prefill_length": 1024}
     config = Config(str(folder), dtype, **small | flags)
     recorded, *others = on_ranks(config, check_collectives_and_record) if config.gpu_ids else [record(config)]
     for other in others:
         torch.testing.assert_close(other, recorded, rtol=0, atol=0)
-    ours, theirs = errors_against_float32(folder, PROMPTS, *recorded, getattr(torch, dtype))
+    ours, theirs = errors_against_float32(twin or folder, PROMPTS, *recorded, getattr(torch, dtype))
     print(f"{dtype} {flags}: our error {ours:.5f}, transformers' {theirs:.5f}")
     assert ours <= 2 * theirs
 
@@ -114,12 +124,55 @@ def test_two_ranks_on_one_card_agree(request, model, disable_pynccl):
     assert_agrees(folder, tensor_parallel_size=2, gpu_ids="0,0", disable_pynccl=disable_pynccl)
 
 
+LARGE_FAMILIES = {
+    "minimax_m2": SIZES
+    | MINIMAX
+    | {"num_local_experts": 16, "intermediate_size": 384, "num_key_value_heads": 1},
+    "glm_moe_dsa": SIZES
+    | GLM
+    | {"num_key_value_heads": 16, "n_routed_experts": 16, "moe_intermediate_size": 384, "index_topk": 512}
+    | {"q_lora_rank": 512, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64}
+    | {"v_head_dim": 256, "index_n_heads": 32, "index_head_dim": 128},
+}
+
+
+@pytest.mark.parametrize(
+    "ranks", [{}, {"tensor_parallel_size": 2, "gpu_ids": "0,0"}], ids=["one rank", "two"]
+)
+@pytest.mark.parametrize(("family", "method"), [("minimax_m2", "fp8"), ("glm_moe_dsa", "w4afp8")])
+def test_large_families_with_quantised_experts_agree(tmp_path, family, method, ranks):
+    twin = write_checkpoint(tmp_path / family, family, **LARGE_FAMILIES[family])
+    skip = ["self_attn", "shared_experts", "layers.0.mlp.down", "layers.0.mlp.gate_", "layers.0.mlp.up"]
+    assert_agrees(quantise_checkpoint(twin, method, skip=skip), twin=twin, **ranks)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_fp8_arithmetic_loses_about_as_much_as_rounding_the_weights_did(folder, tmp_path, cache):
+    quantised = quantise_checkpoint(twin := shutil.copytree(folder, tmp_path / "twin"))
+    sizes = {"num_pages": 16384, "max_running_requests": 16, "max_prefill_length": 1024}
+    outputs, logits = record(Config(str(quantised), "bfloat16", kv_cache_dtype=cache, **sizes))
+    original = reference_model(folder)
+    unrounded = [reference_logits(original, *pair) for pair in zip(PROMPTS, outputs, strict=True)]
+    ours, rounding = (
+        errors_against_float32(twin, PROMPTS, outputs, found)[0] for found in (logits, unrounded)
+    )
+    print(f"FP8 with the cache {cache}: our error {ours:.5f}, that of rounding the weights {rounding:.5f}")
+    assert ours <= 1.5 * rounding
+
+
+@pytest.mark.parametrize("model", ["folder", "moe_folder"])
+def test_the_deterministic_mode_agrees_and_gives_one_result_amid_traffic(request, model):
+    assert_agrees(folder := request.getfixturevalue(model), deterministic=True)
+    with LLM(folder, "bfloat16", num_pages=16384, max_running_requests=64, deterministic=True) as llm:
+        assert count_results(llm, 40)["different_logprobs"] == 1
+
+
 @pytest.mark.parametrize(("graph", "chunk"), [(16, 8192), (16, 2000), (0, 8192)])
 def test_a_step_neither_waits_for_the_device_nor_compiles(folder, graph, chunk, monkeypatch):
     import triton
 
     elaborate = SamplingParams(
-        1.0, 20, 0.9, max_tokens=9, min_tokens=4, frequency_penalty=1, logit_bias={3: 1}
+        1.0, 20, 0.9, max_tokens=9, min_tokens=4, frequency_penalty=1, logit_bias={3: 1}, logprobs=3
     )
     with LLM(
         folder, "bfloat16", num_pages=16384, max_running_requests=16, graph=graph, max_prefill_length=chunk

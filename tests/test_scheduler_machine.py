@@ -1,4 +1,4 @@
-"""Any order of add, abort, plan, commit and reset, with speculation or not, gives each request its own output."""
+"""Any order of calls, with speculation or without, gives each request the output that it has alone."""
 
 from collections import Counter, deque
 

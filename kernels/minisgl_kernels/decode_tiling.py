@@ -15,19 +15,21 @@ class StretchTiling(NamedTuple):
     early: bool = False
 
 
-def stretch_tiling(row_heads: int, head_bytes: int) -> StretchTiling:
-    """`row_heads` is rows x KV heads."""
+def stretch_tiling(row_heads: int, dim: int, item_bytes: int) -> StretchTiling:
+    """`row_heads` is rows x KV heads. An FP8 cache is tiled as its widened form, and takes more programs."""
+    head_bytes, more = dim * max(2, item_bytes), item_bytes == 1
     if head_bytes > 256:
         return StretchTiling(32, 4, 2, programs=2)
     keys = 64 if head_bytes <= 128 else 32
     if row_heads <= 128:
-        return StretchTiling(2 * keys, 2, 5, programs=1, ahead=64, early=True)
-    return StretchTiling(keys, 1, 5, programs=3)
+        return StretchTiling(2 * keys, 2, 5, programs=1 + more, ahead=64, early=True)
+    return StretchTiling(keys, 1, 5, programs=3 + more)
 
 
-def num_stretches(num_rows: int, kv_heads: int, head_bytes: int, card: Card) -> int:
+def num_stretches(num_rows: int, kv_heads: int, dim: int, item_bytes: int, card: Card) -> int:
     """As many as run at once."""
-    return max(1, stretch_tiling(num_rows * kv_heads, head_bytes).programs * card.multiprocessors // kv_heads)
+    programs = stretch_tiling(num_rows * kv_heads, dim, item_bytes).programs
+    return max(1, programs * card.multiprocessors // kv_heads)
 
 
 def shared_tiling(head_bytes: int, card: Card) -> tuple[int, int, int, int]:

@@ -260,8 +260,7 @@ def decode_attention(
     constants, card = attention_constants(queries, keys), card_of(queries.device)
     (_, heads, dim), kv_heads, group = queries.shape, constants["KV_HEADS"], constants["GROUP"]
     num_rows, num_stretches = rows.slots.shape[0], schedule.first_rows.shape[0]
-    head_bytes = dim * keys.element_size()
-    block_queries, block_keys, warps, stages = shared_tiling(head_bytes, card)
+    block_queries, block_keys, warps, stages = shared_tiling(dim * queries.element_size(), card)
     full_tiles = -(-num_rows * group // block_queries)
     num_splits = max(4, min(16, card.multiprocessors // (full_tiles * kv_heads))) if shared else 0
 
@@ -279,7 +278,7 @@ def decode_attention(
             num_stages=stages,
             launch_pdl=card.starts_early,
         )
-    tiling = stretch_tiling(num_rows * kv_heads, head_bytes)
+    tiling = stretch_tiling(num_rows * kv_heads, dim, keys.element_size())
     _attend_to_stretch[(kv_heads, num_stretches)](
         *(*tensors, rows.lengths, *schedule, num_rows, table_width),
         **constants,

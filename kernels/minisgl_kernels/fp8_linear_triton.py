@@ -45,22 +45,26 @@ def _one_fp8_row(
     weight += lines.to(tl.int64) * K
     scales += lines // SCALE_LINES * (K // GROUP)
     tile = tl.load(weight + depth, depth < K, other=0.0, eviction_policy="evict_first")
+    groups = tl.arange(0, DEPTH // GROUP)[None, :]
+    tile_scales = tl.load(scales + tl.minimum(groups, K // GROUP - 1))
+    if norm is not None:
+        gains = tl.load(norm + depth, depth < K, other=0.0)
     if AHEAD > DEPTH and K > DEPTH:
         prefetch(weight + tl.minimum(DEPTH + tl.arange(0, AHEAD // 128)[None, :] * 128, K - 1))
     wait_for_inputs()
     acc, squares = tl.zeros((LINES, DEPTH // 8), tl.float32), tl.zeros((1, DEPTH), tl.float32)
     for first in tl.static_range(0, K, DEPTH):
         at, current = first + depth, tile
-        if first + DEPTH < K:
-            tile = tl.load(weight + at + DEPTH, at + DEPTH < K, other=0.0, eviction_policy="evict_first")
+        scale = tl.broadcast_to(tile_scales[:, :, None], (LINES, DEPTH // GROUP, GROUP // 8))
         x = tl.load(inputs + at, at < K, other=0.0).to(tl.float32)
         if norm is not None:
             squares += x * x
-            x *= tl.load(norm + at, at < K, other=0.0).to(tl.float32)
-        groups = tl.minimum(first // GROUP + tl.arange(0, DEPTH // GROUP), K // GROUP - 1)
-        scale = tl.broadcast_to(
-            tl.load(scales + groups[None, :])[:, :, None], (LINES, DEPTH // GROUP, GROUP // 8)
-        )
+            x *= gains.to(tl.float32)
+        if first + DEPTH < K:
+            tile = tl.load(weight + at + DEPTH, at + DEPTH < K, other=0.0, eviction_policy="evict_first")
+            tile_scales = tl.load(scales + tl.minimum((first + DEPTH) // GROUP + groups, K // GROUP - 1))
+            if norm is not None:
+                gains = tl.load(norm + at + DEPTH, at + DEPTH < K, other=0.0)
         runs = tl.sum(tl.reshape(current.to(tl.float32) * x, (LINES, DEPTH // 8, 8)), 2)
         acc += runs * tl.reshape(scale, runs.shape)
     sums = tl.sum(acc, 1)
@@ -130,7 +134,7 @@ def fp8_linear(
         multiply = invariant_linear if invariant else linear
         return multiply(inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate)
     rows, (lines, depth), card = inputs.shape[0], weight.values.shape, card_of(inputs.device)
-    if not invariant and suits_cublas(rows, lines, depth) and _cublas_takes(weight, inputs.dtype):
+    if not invariant and suits_cublas(rows, lines, card) and _cublas_takes(weight, inputs.dtype):
         product = _by_cublas(*round_inputs(inputs, norm, weight.group), weight)[:rows]
         product = product if bias is None else product.add_(bias)
         product = silu_and_multiply(product) if gated else product

@@ -56,9 +56,11 @@ def invariant_tiling(rows: int, lines: int, item_bytes: int, card: Card) -> Tili
         return Tiling(64, 64, 32, stages=3)
     outputs = -(-rows // 64) * 64 * lines // card.multiprocessors  # for each multiprocessor
     if outputs <= 64 * 32:
-        return Tiling(64, 32, 256, stages=4, ahead=512)
+        return Tiling(64, 32, 128, stages=8, ahead=1024)
     if outputs <= 64 * 64 or rows <= 64:
         return Tiling(64, 64, 128, stages=5, ahead=512)
     if outputs <= 128 * 64:
-        return Tiling(128, 64, 128, stages=4)
-    return Tiling(128, 128, 64, stages=5, warps=8) if rows <= 512 else Tiling(128, 256, 64, stages=4, warps=8)
+        return Tiling(64, 128, 128, stages=4, ahead=512)
+    if outputs <= 128 * 128 or rows <= 256:
+        return Tiling(128, 128, 64, stages=5, warps=8)
+    return Tiling(128, 256, 64, stages=4, warps=8)

@@ -105,7 +105,7 @@ def prefill_attention(
     if invariant:  # one tiling, and by way of a window one loop, over tiles that start at fixed positions
         window = window or 2**30
     block_queries, block_keys, warps, stages = prefill_tiling(
-        0 if invariant else tokens * heads, constants["BLOCK_DIM"] * keys.element_size(), card
+        tokens * heads, constants["BLOCK_DIM"] * queries.element_size(), card, invariant
     )
     num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
     _prefill[(num_tiles * constants["KV_HEADS"],)](
@@ -119,9 +119,11 @@ def prefill_attention(
     )
 
 
-def prefill_tiling(pairs: int, head_bytes: int, card: Card) -> tuple[int, int, int, int]:
+def prefill_tiling(pairs: int, head_bytes: int, card: Card, invariant: bool) -> tuple[int, int, int, int]:
     """Queries and keys in a tile, warps and pipeline stages. The smaller ones fit in Ada's 99 KB."""
     if head_bytes > 256:
         return 32, 32, 4, 2
+    if invariant:
+        return 64, 64, 4, 5 if card.has_large_tiles else 3
     fills_the_card = pairs >= 128 * card.multiprocessors
     return (128, 64, 8, 5) if fills_the_card and card.has_large_tiles else (64, 64, 4, 3)

@@ -21,8 +21,10 @@ class TritonBackend(AttentionBackend):
 
     def plan_decode(self, rows: Rows) -> Attend:
         shape = self.shape
-        head_bytes = shape.head_dim * (1 if shape.fp8_cache else shape.dtype.itemsize)
-        stretches = num_stretches(len(rows.lengths), shape.kv_heads, head_bytes, card_of(shape.device))
+        item_bytes = 1 if shape.fp8_cache else shape.dtype.itemsize
+        stretches = num_stretches(
+            len(rows.lengths), shape.kv_heads, shape.head_dim, item_bytes, card_of(shape.device)
+        )
         plans = {}
         for window in shape.windows:
             shared = None if window else rows.shared

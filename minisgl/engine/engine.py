@@ -84,7 +84,11 @@ class Engine:
         if self.scheduler.is_idle:
             self.grammars.wait_for_one()
         events = self.accept(()) + self.launch()
-        return events + self.commit() if self.scheduler.in_flight else events
+        if self.scheduler.in_flight:
+            events += self.commit()
+            if self.speculation:  # the device may be idle, and shouldn't wait for the text too
+                events += self.launch()
+        return events
 
     def launch(self) -> list[SchedulerEvent]:
         """Submit plans until `depth` are in flight."""

@@ -9,7 +9,7 @@ _TOKENS_TO_CLEAR = 4
 
 def blame(running: list[Sequence]) -> Sequence | None:
     """Count a crash against all that ran. Returns the culprit: a suspect that crashed alone."""
-    if len(running) == 1 and _is_suspect(running[0]):
+    if len(running) == 1 and is_suspect(running[0]):
         return running[0]
     for sequence in running:
         sequence.num_crashes = 1 + (0 if _is_cleared(sequence) else sequence.num_crashes)
@@ -19,10 +19,15 @@ def blame(running: list[Sequence]) -> Sequence | None:
 
 def may_join(sequence: Sequence, youngest: Sequence | None) -> bool:
     """A suspect joins only an empty batch, and nothing joins after it. So it is always the youngest."""
-    return youngest is None or not (_is_suspect(sequence) or _is_suspect(youngest))
+    return youngest is None or not (is_suspect(sequence) or is_suspect(youngest))
 
 
-def _is_suspect(sequence: Sequence) -> bool:
+def must_make_way(waiting: Sequence, running: Sequence) -> bool:
+    """A cleared sequence pauses for the next suspect, or all would run to their ends one at a time."""
+    return is_suspect(waiting) and not is_suspect(running)
+
+
+def is_suspect(sequence: Sequence) -> bool:
     return sequence.num_crashes >= _CRASHES_TO_SUSPECT and not _is_cleared(sequence)
 
 

@@ -1,5 +1,6 @@
 """Continuous batching over a paged, prefix-sharing KV cache."""
 
+import itertools
 from collections import OrderedDict, deque
 
 from minisgl.core.logprob import Logprob
@@ -54,6 +55,7 @@ class Scheduler:
         plan = StepPlan()
         leases: list[Lease] = []
         duplicates: list[int] = []
+        self._make_way_for_suspect()
         for lease in list(self.running.values()):
             if lease.decoding and not lease.released and self._make_room_to_decode(lease):
                 leases.append(lease)
@@ -135,6 +137,18 @@ class Scheduler:
     @property
     def _youngest(self) -> Lease | None:
         return next(reversed(self.running.values()), None)
+
+    def _make_way_for_suspect(self) -> None:
+        """Those that pause go behind the last suspect, and ahead of all that came since."""
+        first, youngest = next(iter(self.waiting.values()), None), self._youngest
+        if not (first and youngest and quarantine.must_make_way(first, youngest.sequence)):
+            return
+        suspects = list(itertools.takewhile(quarantine.is_suspect, self.waiting.values()))
+        for lease in reversed(list(self.running.values())):
+            self._release(lease)
+            self._requeue(lease.sequence)
+        for suspect in reversed(suspects):
+            self._requeue(suspect)
 
     def _add_proposals(self, plan: StepPlan, lease: Lease, tokens: list[int]) -> int:
         """A row for each, as far as the sequence may grow and pages are to spare. Returns how many."""

@@ -14,7 +14,7 @@ from minisgl.speculation.ngram import NgramProposer
 MAX_PER_STREAM = 7  # with the stream's own row, they fill a graph
 _MAX_STREAMS = 16  # with more, the device has no arithmetic to spare
 _WAIT_COST = 0.1  # of a step: the host's work no longer hides behind the device's
-_MEMORY, _FADING = 0.85, 0.97  # what is kept of a record at each step with proposals, and without
+_MEMORY, _FADING = 0.9, 0.99  # what is kept of a record at each step with proposals, and without
 
 
 class Proposer(Protocol):

@@ -16,6 +16,8 @@ def run_draft(draft: Network, plan: StepPlan, columns: Columns[Tensor], group: G
     for draft_plan in plan.draft_steps:
         step, graph = draft.load(draft_plan)
         draft.forward(step, graph)
+        sampled = draft_plan.slots[: draft_plan.num_sampled]
+        draft.sampler.add_biases(draft.runner.logits, sampled, draft_plan.lengths)
         if graph:
             graph.draw()
         else:

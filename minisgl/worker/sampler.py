@@ -83,8 +83,7 @@ class Sampler:
                 self._penalise_proposals(logits[:count], plan, columns)
             else:
                 apply_penalties(logits[:count], slots, self.settings, self.token_counts)
-        if not self.biases.keys().isdisjoint(host_slots):
-            self._add_biases(logits, host_slots, plan.lengths)
+        self.add_biases(logits, host_slots, plan.lengths)
         if masks and masks.rows:
             bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.rows), -1)
             apply_masks(logits, upload(masks.rows, self.device), upload(bits, self.device))
@@ -126,7 +125,9 @@ class Sampler:
         counts = self.token_counts[join.slot].zero_().index_fill_(0, prompt, IN_PROMPT)
         counts.index_add_(0, output, torch.full_like(output, IN_OUTPUT, dtype=torch.int32))
 
-    def _add_biases(self, logits: Tensor, slots: list[int], lengths: list[int]) -> None:
+    def add_biases(self, logits: Tensor, slots: list[int], lengths: list[int]) -> None:
+        if not self.biases:
+            return
         active = [
             (row, bias)
             for row, slot in enumerate(slots)

@@ -1,0 +1,64 @@
+"""What a JSON schema costs: 16 streams over HTTP with and without one, at equal output lengths."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from typing import Any
+
+import aiohttp
+
+_STREAMS, _TOKENS, _REPEATS = 16, 256, 3
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["admin", "editor", "reader"]},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 12}, "maxItems": 3},
+    },
+    "required": ["name", "age", "role", "tags"],
+    "additionalProperties": False,
+}
+# Too long to end within the tokens allowed.
+_SCHEMA = {"type": "array", "items": _PERSON, "minItems": 100}
+
+
+async def _tokens_per_second(session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> float:
+    async def stream(index: int) -> None:
+        body = {"prompt": f"List {index} of people:", "max_tokens": _TOKENS, "temperature": 0.6, **fields}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
+            last = (await response.text()).split("\n\ndata: ")[-2]
+        if json.loads(last).get("usage", {}).get("completion_tokens") != _TOKENS:
+            raise SystemExit(f"a stream ended early: {last}")
+
+    start = time.perf_counter()
+    await asyncio.gather(*map(stream, range(_STREAMS)))
+    return _STREAMS * _TOKENS / (time.perf_counter() - start)
+
+
+async def _compare(url: str) -> dict[str, float]:
+    schema = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _SCHEMA}}
+    }
+    figures = {}
+    async with aiohttp.ClientSession() as session:
+        for name, fields in (("free", {"ignore_eos": True}), ("schema", schema)):
+            first, *others = [await _tokens_per_second(session, url, fields) for _ in range(1 + _REPEATS)]
+            figures |= {
+                f"{name}_first_tok/s": round(first),
+                f"{name}_tok/s": round(statistics.median(others)),
+            }
+    return figures | {"kept": round(figures["schema_tok/s"] / figures["free_tok/s"], 3)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.structured", description=__doc__)
+    parser.add_argument("--url", default="http://127.0.0.1:1919")
+    print(json.dumps(asyncio.run(_compare(parser.parse_args().url))))
+
+
+if __name__ == "__main__":
+    main()
