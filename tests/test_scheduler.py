@@ -174,6 +174,20 @@ def test_a_request_that_crashes_the_device_is_failed_and_the_others_finish(chunk
     bench.finish(without=[2])
 
 
+def test_after_two_crashes_suspects_run_alone_only_until_they_are_cleared():
+    bench = Bench(pages=256)
+    for index in range(6):
+        bench.add([index] * 5, max_tokens=100)
+    for _ in range(2):
+        bench.step()
+        assert bench.scheduler.crashed() == []
+        bench.device = FakeDevice(bench.capacity)
+        bench.results.clear()
+    bench.finish()
+    sizes = [len(plan.slots) for plan in bench.plans[4:]]
+    assert sizes[:24] == [1] * 24 and sizes[40:100] == [6] * 60
+
+
 def test_crashes_that_are_far_apart_make_no_suspects():
     bench = Bench()
     bench.add([1, 2], max_tokens=60)

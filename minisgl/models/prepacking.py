@@ -1,5 +1,7 @@
 """On a CPU, weights are rearranged once into the layout that oneDNN's products read fastest."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,9 @@ _TYPICAL_ROWS = 16
 
 def prepack(model: Decoder) -> None:
     """Where this torch or this processor can't, the weights stay as they are."""
+    # oneDNN keeps code and scratch memory for each number of rows, by default a thousand kinds: 600 MB.
+    for cache_size in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, "64")
     if not _can_pack(model.head.weight.dtype):
         return
     for layer in model.modules():
