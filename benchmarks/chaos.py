@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     _, alive = psutil.wait_procs(processes, timeout=5)
     report["processes_left"] = sum(process.status() != psutil.STATUS_ZOMBIE for process in alive)
     print(json.dumps(report))
+    if report["restarts"] < arguments.faults:
+        sys.exit(f"only {report['restarts']} of {arguments.faults} faults led to a restart; raise --requests")
     if any(report[name] for name in ("changed", "failed", "kv_tokens_held", "processes_left")):
         sys.exit(1)
 

@@ -5,6 +5,7 @@ words to it. Each sees it close the moment that the other is gone, however that 
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
@@ -25,6 +26,7 @@ from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
 
 _REFUSED_TO_START, _GAVE_UP = 2, 3
+_PR_SET_PDEATHSIG = 1
 
 
 class Orders(msgspec.Struct):
@@ -53,6 +55,7 @@ class Child:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 # Ctrl-C goes to the parent alone, which decides what it means.
                 start_new_session=orders.leads_group,
+                preexec_fn=_tie_to_parent(orders),
             )
         self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
 
@@ -69,6 +72,17 @@ class Child:
             return EngineError(last_words)
         how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
         return EngineError(f"the {self.name} died: {last_words or how}")
+
+
+def _tie_to_parent(orders: Orders) -> Callable[[], object] | None:
+    """A stopped child can't watch its lifeline, so Linux is asked to signal it when its parent dies."""
+    # Not the ranks of an `LLM`: the signal would come when the thread that made it ends.
+    if sys.platform != "linux" or (orders.role == "worker" and orders.leads_group):
+        return None
+    # One child is only woken, so that it can remove the socket folder before it goes.
+    number = signal.SIGCONT if orders.role == "detokenizer" else signal.SIGKILL
+    prctl, argument = ctypes.CDLL(None).prctl, ctypes.c_ulong(number)
+    return lambda: prctl(_PR_SET_PDEATHSIG, argument)
 
 
 def stop_children(children: list[Child]) -> None:

@@ -51,7 +51,8 @@ def test_a_request_that_crashes_alone_is_failed_and_the_others_finish(tiny_llama
         if 290 in plan.prompt_tokens:
             raise RuntimeError("planted")
     """
-    with faulty_server(tiny_llama, tmp_path, fault, *FLAGS) as server, ThreadPoolExecutor() as pool:
+    flags = (*FLAGS, "--max-restarts", 2)  # finding the culprit takes both
+    with faulty_server(tiny_llama, tmp_path, fault, *flags) as server, ThreadPoolExecutor() as pool:
         expected = stream(server, max_tokens=400)[0]
         innocent = pool.submit(stream, server, max_tokens=400)
         _, last = stream(server, prompt=[1, 290])
@@ -67,14 +68,15 @@ def test_after_too_many_restarts_every_client_gets_an_error_and_the_server_exits
         assert server.process.wait(PATIENCE) == 1
 
 
-def test_an_idle_worker_is_replaced_and_a_frozen_one_does_not_outlive_a_killed_server(tiny_llama):
+def test_an_idle_worker_is_replaced_and_no_frozen_child_outlives_a_killed_server(tiny_llama):
     with Server(tiny_llama, *FLAGS) as server:
         server.children("worker")[0].kill()
         wait_until(lambda: server.http.get("/health").status_code == 503, "the health check to fail")
         assert stream(server)[1]["usage"]["completion_tokens"] == 60
         assert server.http.get("/health").status_code == 200
         children = server.children()
-        server.children("worker")[0].suspend()
+        for child in children:
+            child.suspend()
         server.process.kill()
         wait_until(lambda: not any(map(is_running, children)), "the children to end")
 

@@ -85,6 +85,13 @@ class Admitted(Struct, tag=True):
     reading: Reading = Reading()
 
 
+class Queued(Struct, tag=True):
+    """Detokenizer to frontend: as much of `Admitted` as is needed there."""
+
+    id: int
+    num_prompt_tokens: int
+
+
 class Rejected(Struct, tag=True):
     id: int
     message: str
@@ -131,6 +138,19 @@ class Ready(Struct, tag=True):
     max_seq_len: int | None = None
 
 
+class Heartbeat(Struct, tag=True):
+    """Tokenizer or detokenizer to frontend, once a second."""
+
+    role: str
+    index: int
+
+
+class TokenizerDone(Struct, tag=True):
+    """Tokenizer to frontend, after each message that it was sent."""
+
+    index: int
+
+
 class Totals(Struct):
     """Since the start."""
 
@@ -159,3 +179,4 @@ class Status(Struct, tag=True):
 SchedulerCommand = Request | Abort | FlushCache
 SchedulerEvent = Admitted | Rejected | Failed | TokenOutput
 TextEvent = Admitted | Rejected | Failed | TextOutput
+FrontendEvent = Queued | Rejected | Failed | TextOutput

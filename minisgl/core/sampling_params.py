@@ -1,8 +1,9 @@
 """How one request's tokens are chosen, and when it ends."""
 
+import math
 import numbers
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 1024
 _LARGEST_INT = 2**63 - 1
 
 
@@ -63,9 +66,9 @@ class SamplingParams:
             self.seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)
         self.logit_bias = _logit_bias(self.logit_bias)
         self.stop = _stop_strings(self.stop)
-        self.stop_token_ids = [
-            _integer("stop_token_ids", token, 0) for token in _items("stop_token_ids", self.stop_token_ids)
-        ]
+        self.stop_token_ids = _token_ids(
+            "stop_token_ids", _items("stop_token_ids", self.stop_token_ids), MAX_STOP_TOKEN_IDS
+        )
 
     @property
     def has_penalties(self) -> bool:
@@ -92,13 +95,30 @@ def _items(name: str, value: Any) -> list[Any]:
     return [] if value is None else list(value)
 
 
+def _token_ids(name: str, ids: Collection[Any], most: int) -> list[int]:
+    if len(ids) > most:
+        raise RequestError(f"{name} has {len(ids)} entries; the limit is {most}", name)
+    if _are_plainly(int, ids, 0, _LARGEST_INT):
+        return list(ids)
+    return [_integer(name, token, 0) for token in ids]
+
+
+def _are_plainly(kind: type, values: Collection[Any], low: int, high: int) -> bool:
+    """Each process checks each sequence's parameters as it decodes them, so the usual case must be quick."""
+    if set(map(type, values)) != {kind}:
+        return False
+    return low <= min(values) and max(values) <= high and not math.isnan(sum(values))
+
+
 def _logit_bias(value: Any) -> dict[int, float]:
     if value is not None and not isinstance(value, Mapping):
         raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
-    return {
-        _integer("logit_bias", token, 0): _number("logit_bias", bias, -100, 100)
-        for token, bias in (value or {}).items()
-    }
+    if not value:
+        return {}
+    ids, biases = _token_ids("logit_bias", value, MAX_LOGIT_BIASES), value.values()
+    if not _are_plainly(float, biases, -100, 100):
+        biases = [_number("logit_bias", bias, -100, 100) for bias in biases]
+    return dict(zip(ids, biases, strict=True))
 
 
 def _stop_strings(value: Any) -> list[str]:

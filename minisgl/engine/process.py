@@ -61,7 +61,9 @@ class SchedulerProcess:
                 raise EngineError(f"a step took longer than --step-timeout {self.config.step_timeout:g}")
 
     def _recover(self, crash: EngineError | StartupError) -> None:
-        self._send(self.engine.crashed())
+        self._send(culprits := self.engine.crashed())
+        if culprits:  # the restarts that it took to find one say nothing against the workers
+            self.restarts_in_a_row = 0
         while self.restarts_in_a_row < self.config.max_restarts:
             self.restarts_in_a_row += 1
             logger.error("Replacing the workers, because %s", crash)
@@ -72,6 +74,8 @@ class SchedulerProcess:
                 crash = error
             else:
                 logger.info("The workers are back")
+                if culprits:
+                    self.restarts_in_a_row = 0
                 return
         count = self.restarts_in_a_row
         raise EngineError(f"{crash} (after {count} restarts in a row)" if count else str(crash))

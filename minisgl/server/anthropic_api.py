@@ -16,8 +16,8 @@ from minisgl.server.anthropic_format import AnthropicFormat
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.conversation import Conversation, text_of, text_of_block
-from minisgl.server.reply import NamedEventReply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields
+from minisgl.server.reply import NamedEventReply, TokenizerReply
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields
 
 _UNSUPPORTED = MappingProxyType(
     {"n": (1,), "container": (), "mcp_servers": ([],), "chat_template": (), **UNSUPPORTED_SAMPLING}
@@ -70,7 +70,7 @@ class MessagesBody(SamplingFields, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older name of output_config.format
     chat_template_kwargs: dict[str, Any] = {}
-    cache_salt: str = ""
+    cache_salt: CacheSalt = ""
 
     def submission(self, defaults: dict[str, Any]) -> Submission:
         params = self.to_params(defaults | {"max_tokens": None}, stop="stop_sequences")
@@ -139,9 +139,9 @@ def routes(client: EngineClient) -> APIRouter:
         return NamedEventReply(client, [body.submission(client.sampling_defaults)], wire, body.stream)
 
     @router.post("/count_tokens")
-    async def count_tokens(request: Request) -> dict[str, int]:
+    async def count_tokens(request: Request) -> Response:
         body = parse(await read_json(request), MessagesBody, _UNSUPPORTED)
-        return {"input_tokens": len(await client.ask(Tokenize(body.submission({}))))}
+        return TokenizerReply(client, Tokenize(body.submission({})), lambda ids: {"input_tokens": len(ids)})
 
     return router
 

@@ -12,24 +12,30 @@ from minisgl.config import Config
 from minisgl.core import EngineError, RequestError
 from minisgl.core.messages import (
     Abort,
-    Admitted,
     FlushCache,
+    FrontendEvent,
+    Heartbeat,
+    Queued,
     Ready,
     Status,
     Submission,
-    TextEvent,
     TextOutput,
+    TokenizerDone,
 )
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.queries import Answer, Query, Question
 from minisgl.server.generation import Generation
 from minisgl.server.metrics import Metrics
+from minisgl.server.sampling_fields import check_copies
+from minisgl.server.tokenizer_queue import TokenizerQueue
+from minisgl.server.watchdog import Watchdog
 from minisgl.transport import AsyncInbox, Outbox
 
 SHUTTING_DOWN = "the server is shutting down"
 _STEPS_AT_ONCE = 32
-_SCHEDULER_GRACE_SECONDS = 30
 _ANSWER_SECONDS = 120
+
+_Message = Ready | Status | Heartbeat | TokenizerDone | Answer | list[FrontendEvent]
 
 
 class QueueFullError(Exception):
@@ -48,11 +54,10 @@ class EngineClient:
         self.stopped = asyncio.Event()
         self._stop_reason = ""
         self._started = asyncio.Event()
-        self._seconds_without_status = 0
-        self._inbox = AsyncInbox(socket_folder, "frontend", Ready | Status | Answer | list[TextEvent])
+        self._inbox = AsyncInbox(socket_folder, "frontend", _Message)
         self._scheduler = Outbox(socket_folder, "scheduler")
-        self._tokenizers = [Outbox(socket_folder, f"tokenizer-{i}") for i in range(config.num_tokenizer or 1)]
-        self._next_tokenizer = itertools.cycle(self._tokenizers)
+        self._tokenizers = TokenizerQueue(socket_folder, config.num_tokenizer or 1)
+        self._watchdog = Watchdog(config, self._tokenizers)
         self._next_id = 0
         self._tracked: dict[int, Generation] = {}  # what the engine is working on
         self._open: set[Generation] = set()  # what a client is waiting for, or still reading
@@ -67,6 +72,7 @@ class EngineClient:
             raise EngineError("the model is loading")
         if self.status and self.status.recovering:
             raise EngineError("the workers are being restarted")
+        self._watchdog.check_health()
 
     async def ready(self) -> None:
         """Waits while the model loads. Raises EngineError once the engine has stopped."""
@@ -83,7 +89,7 @@ class EngineClient:
             unused = iter(generation.ids)
             for submission in submissions:
                 choices = list(itertools.islice(unused, submission.params.n))
-                next(self._next_tokenizer).send(replace(submission, ids=choices))
+                self._tokenizers.put(choices[0], replace(submission, ids=choices))
             await generation.admitted()
             yield generation
 
@@ -93,11 +99,12 @@ class EngineClient:
             await self.ready()
             self._asked[id] = asyncio.Queue()
             try:
-                next(self._next_tokenizer).send(Query(id, question))
+                self._tokenizers.put(id, Query(id, question))
                 answer = await asyncio.wait_for(self._asked[id].get(), _ANSWER_SECONDS)
             except TimeoutError:
                 raise EngineError(f"the tokenizer did not answer within {_ANSWER_SECONDS} s") from None
             finally:
+                self._tokenizers.withdraw([id])
                 del self._asked[id]
         if answer is None:
             raise EngineError(self._stop_reason)
@@ -117,7 +124,13 @@ class EngineClient:
                 if isinstance(message, list):
                     self._route(message)
                 elif isinstance(message, Status):
-                    self.status, self._seconds_without_status = message, 0
+                    self.status = message
+                    self._watchdog.heard_from("scheduler")
+                elif isinstance(message, Heartbeat):
+                    self._watchdog.heard_from(message.role, message.index)
+                elif isinstance(message, TokenizerDone):
+                    self._watchdog.tokenizer_finished_one(message.index)
+                    self._tokenizers.finished_one(message.index)
                 elif isinstance(message, Answer):
                     if asker := self._asked.get(message.id):
                         asker.put_nowait(message)
@@ -132,10 +145,7 @@ class EngineClient:
         await self._started.wait()
         while True:
             await asyncio.sleep(1)
-            # Counted, not read from a clock: a laptop that wakes from sleep has no stuck scheduler.
-            self._seconds_without_status += 1
-            if self._seconds_without_status > self.config.step_timeout + _SCHEDULER_GRACE_SECONDS:
-                raise EngineError(f"the scheduler is stuck: silent for {self._seconds_without_status} s")
+            self._watchdog.tick()
             for generation in self._open:
                 generation.tick()
                 if generation.error:  # its reply may be blocked in a write, and can't clean up
@@ -160,13 +170,15 @@ class EngineClient:
 
     def close(self) -> None:
         self._inbox.close()
-        for outbox in (self._scheduler, *self._tokenizers):
-            outbox.close()
+        self._scheduler.close()
+        self._tokenizers.close()
 
     @contextmanager
     def _place_in_queue(self, submissions: list[Submission]) -> Iterator[Generation]:
         count = sum(submission.params.n for submission in submissions)
-        with self._room_for(count, submissions[0].prompt_field if len(submissions) > 1 else "n") as ids:
+        field = submissions[0].prompt_field if len(submissions) > 1 else "n"
+        check_copies(submissions[0].params, count, field)
+        with self._room_for(count, field) as ids:
             generation = Generation(ids)
             self._open.add(generation)
             try:
@@ -203,18 +215,19 @@ class EngineClient:
                 f"and this request has {count}; try again later"
             )
 
-    def _route(self, events: list[TextEvent]) -> None:
+    def _route(self, events: list[FrontendEvent]) -> None:
         orphans = []
         for event in events:
             if generation := self._tracked.get(event.id):
                 generation.deliver(event)
                 if isinstance(event, TextOutput) and event.finish_reason:
                     del self._tracked[event.id]
-            elif isinstance(event, Admitted):
+            elif isinstance(event, Queued):
                 orphans.append(event.id)  # its abort overtook it while it was being tokenized
         self._abort(orphans)
 
     def _abandon(self, generation: Generation) -> None:
+        self._tokenizers.withdraw(generation.ids)
         self._abort(id for id in generation.ids if self._tracked.pop(id, None))
 
     def _abort(self, ids: Iterable[int]) -> None:

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from minisgl.core import EngineError, RequestError
 from minisgl.server.client import QueueFullError
+from minisgl.server.generation import PoisonError
 
 ANTHROPIC_PATH = "/v1/messages"
 
@@ -48,17 +49,19 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message, param = error.status_code, error.detail, None
     elif isinstance(error, QueueFullError):
         status, message, param = 429, str(error), None
+    elif isinstance(error, PoisonError):
+        status, message, param = 422, str(error), None  # SDKs and proxies would retry any 5xx
     elif isinstance(error, EngineError):
         status, message, param = 503, str(error), None
     else:
         status, message, param = 500, "internal error; the server's log has the details", None
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "server_error" if _is_ours(error, status) else "invalid_request_error"
     return status, msgspec.to_builtins(ErrorBody(ErrorDetail(message, kind, param, status)))
 
 
 def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
-    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if _is_ours(error, status) else "invalid_request_error")
     detail = AnthropicErrorDetail(kind, body["error"]["message"])
     return status, msgspec.to_builtins(AnthropicErrorBody("error", detail))
 
@@ -81,3 +84,7 @@ async def wrong_route_response(request: Request, error: Exception) -> Response:
             "OpenAI's routes are under /v1, as in POST /v1/chat/completions"
         )
     return await error_response(request, error)
+
+
+def _is_ours(error: Exception, status: int) -> bool:
+    return status >= 500 or isinstance(error, EngineError)

@@ -15,7 +15,7 @@ from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
 from minisgl.server.logprob_shapes import sglang_logprobs
 from minisgl.server.reply import Event, Reply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, num_top_logprobs, split_prompts
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, num_top_logprobs, split_prompts
 
 _MAX_NEW_TOKENS = 128  # SGLang's default
 _UNSUPPORTED = MappingProxyType(
@@ -61,7 +61,7 @@ class GenerateBody(GenerateSampling, kw_only=True):
     prompt: str | None = None
     sampling_params: Any = None
     stream: bool | None = None
-    cache_salt: str = ""
+    cache_salt: CacheSalt = ""
     return_logprob: bool = False
     top_logprobs_num: int = 0
     logprob_start_len: int = -1  # where the prompt's entries start; -1 for none

@@ -7,13 +7,17 @@ from collections.abc import AsyncIterator, Iterator
 
 from minisgl.core import EngineError, RequestError
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Admitted, Rejected, TextEvent, TextOutput
+from minisgl.core.messages import FrontendEvent, Queued, Rejected, TextOutput
 
 Update = tuple[int, TextOutput]  # a choice's index, and what it has just produced
 
 _KEEP_ALIVE_SECONDS = 5
 # How many outputs a reader may be behind, beyond what the sockets hold.
 _MAX_UNREAD, _MAX_UNREAD_PER_CHOICE = 16384, 64
+
+
+class PoisonError(EngineError):
+    """The request crashes the workers, and would do so again if it were retried."""
 
 
 class Generation:
@@ -38,16 +42,16 @@ class Generation:
     def needs_keep_alive(self) -> bool:
         return self.silent_ticks >= _KEEP_ALIVE_SECONDS
 
-    def deliver(self, event: TextEvent) -> None:
+    def deliver(self, event: FrontendEvent) -> None:
         if isinstance(event, TextOutput):
             self._unread.append(event)
-        elif isinstance(event, Admitted):
+        elif isinstance(event, Queued):
             self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
             self._num_admitted += 1
         elif isinstance(event, Rejected) or event.param:
             self.fail(RequestError(event.message, event.param))
         else:
-            self.fail(EngineError(event.message))
+            self.fail(PoisonError(event.message))
         self._changed.set()
 
     def fail(self, error: RequestError | EngineError) -> None:

@@ -15,7 +15,7 @@ from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
 from minisgl.server.openai_formats import Asked, ChatFormat, CompletionFormat
 from minisgl.server.reply import Reply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, num_top_logprobs, split_prompts
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, num_top_logprobs, split_prompts
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _UNSUPPORTED = MappingProxyType(
@@ -47,7 +47,7 @@ class _Body(ConstraintFields, kw_only=True):
     prompt_logprobs: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    cache_salt: str = ""
+    cache_salt: CacheSalt = ""
     add_special_tokens: bool | None = None
 
     def submissions(

@@ -1,8 +1,9 @@
-"""Runs a generation for as long as its client is there, and sends it whole or as a stream."""
+"""Runs a request for as long as its client is there, and sends the result whole or as a stream."""
 
 import asyncio
 import re
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import msgspec
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from minisgl.core import EngineError, RequestError
 from minisgl.core.completion import Completion
 from minisgl.core.messages import Submission, TextOutput
+from minisgl.core.queries import Question
 from minisgl.server.client import EngineClient
 from minisgl.server.errors import describe
 from minisgl.server.generation import Generation
@@ -45,17 +47,8 @@ class NamedEventFormat(WireFormat, Protocol):
     def failure(self, choices: list[Completion], error: Exception) -> Iterable[Event]: ...
 
 
-class Reply(Response):
+class _WhileConnected(Response, ABC):
     """Plain ASGI, because it must notice a disconnect while it has nothing to send."""
-
-    def __init__(
-        self, client: EngineClient, submissions: list[Submission], wire: WireFormat, stream: bool
-    ) -> None:
-        super().__init__()
-        self.client = client
-        self.submissions = submissions
-        self.wire = wire
-        self.stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replying = asyncio.create_task(self._reply(scope, receive, send))
@@ -67,6 +60,34 @@ class Reply(Response):
             replying.cancel()
         if replying.done():
             replying.result()
+
+    @abstractmethod
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+class TokenizerReply(_WhileConnected):
+    """`spell` makes the body from the tokenizer's answer."""
+
+    def __init__(self, client: EngineClient, question: Question, spell: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.client = client
+        self.question = question
+        self.spell = spell
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = msgspec.json.encode(self.spell(await self.client.ask(self.question)))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+
+class Reply(_WhileConnected):
+    def __init__(
+        self, client: EngineClient, submissions: list[Submission], wire: WireFormat, stream: bool
+    ) -> None:
+        super().__init__()
+        self.client = client
+        self.submissions = submissions
+        self.wire = wire
+        self.stream = stream
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self.client.generate(self.submissions) as generation:

@@ -17,7 +17,7 @@ from minisgl.server.client import EngineClient
 from minisgl.server.conversation import Conversation, text_of
 from minisgl.server.reply import NamedEventReply
 from minisgl.server.responses_format import ResponsesFormat
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, SamplingFields
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields
 
 _UNSUPPORTED = MappingProxyType(
     {
@@ -84,7 +84,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     metadata: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
-    cache_salt: str = ""
+    cache_salt: CacheSalt = ""
 
     @property
     def format(self) -> TextFormat:

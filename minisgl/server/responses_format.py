@@ -53,8 +53,8 @@ class ResponsesFormat:
         yield self._event(f"response.{_status(choice)}", response=self._ended(choice, self.stream.blocks))
 
     def failure(self, choices: list[Completion], error: Exception) -> Iterator[Event]:
-        status, body = describe(error)
-        code = "invalid_prompt" if status < 500 else "server_error"
+        _, body = describe(error)
+        code = "server_error" if body["error"]["type"] == "server_error" else "invalid_prompt"
         # The protocol's fields are flat, but OpenAI's client raises only for a nested `error`.
         yield self._event("error", code=code, message=str(error), param=body["error"]["param"], **body)
         failed = self._response("failed", []) | {"error": {"code": code, "message": str(error)}}

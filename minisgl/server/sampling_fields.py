@@ -1,15 +1,18 @@
 """The request fields that all protocols share, and the submissions that they make."""
 
 from types import MappingProxyType
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, msgpack
 
 from minisgl.core import RequestError, SamplingParams
 from minisgl.core.messages import Prompt
 from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 
 MAX_SEQUENCES = 4096  # prompts x n, in one request
+MAX_COPIED_BYTES = 2**24  # of the sampling fields, times the sequences
+
+CacheSalt = Annotated[str, Meta(max_length=256)]  # the prefix cache keeps it
 
 UNSUPPORTED_SAMPLING = MappingProxyType(
     {
@@ -65,6 +68,16 @@ def num_top_logprobs(count: int | None, field: str) -> int | None:
     if count is not None and not 0 <= count <= MAX_TOP_LOGPROBS:
         raise RequestError(f"{field} must be an integer, from 0 to {MAX_TOP_LOGPROBS}; got {count}", field)
     return count
+
+
+def check_copies(params: SamplingParams, num_sequences: int, field: str) -> None:
+    """Each sequence carries a copy of the parameters through every process."""
+    if num_sequences > 1 and (size := len(msgpack.encode(params))) * num_sequences > MAX_COPIED_BYTES:
+        raise RequestError(
+            f"{field} asks for {num_sequences} sequences, each with {size} bytes of stops, biases and "
+            f"constraints; together they may have {MAX_COPIED_BYTES // 2**20} MiB, so split the request",
+            field,
+        )
 
 
 def split_prompts(given: str | list[Any], field: str, n: int) -> list[Prompt]:

@@ -12,6 +12,7 @@ from minisgl.core.queries import DescribeTokenizer, Detokenize, Tokenize
 from minisgl.core.tools import tool_offer
 from minisgl.server.bodies import parse, read_json
 from minisgl.server.client import EngineClient
+from minisgl.server.reply import TokenizerReply
 
 _UNSUPPORTED = MappingProxyType({"chat_template": (), "return_token_strs": (False,)})
 
@@ -48,15 +49,17 @@ def routes(client: EngineClient) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = parse(await read_json(request), TokenizeBody, _UNSUPPORTED)
-        tokens = await client.ask(Tokenize(body.submission()))
-        # Past FastAPI's encoder, which would hold up every stream over a long list.
-        reply = {"tokens": tokens, "count": len(tokens), "max_model_len": client.max_seq_len}
-        return Response(msgspec.json.encode(reply), media_type="application/json")
+        return TokenizerReply(
+            client,
+            Tokenize(body.submission()),
+            lambda tokens: {"tokens": tokens, "count": len(tokens), "max_model_len": client.max_seq_len},
+        )
 
     @router.post("/detokenize")
-    async def detokenize(request: Request) -> dict[str, str]:
+    async def detokenize(request: Request) -> Response:
         body = parse(await read_json(request), DetokenizeBody, {})
-        return {"prompt": await client.ask(Detokenize(body.tokens, body.skip_special_tokens))}
+        question = Detokenize(body.tokens, body.skip_special_tokens)
+        return TokenizerReply(client, question, lambda text: {"prompt": text})
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import asyncio
 
 import httpx2
 
-from minisgl.core.messages import Admitted, TextOutput
+from minisgl.core.messages import Queued, TextOutput
 from minisgl.core.tools import ToolCall
 from tests.server.test_engine_seam import run
 
@@ -38,7 +38,7 @@ def play(call, events):
 
     async def answer(engine):
         submission = await engine.tokenizer.receive()
-        engine.frontend.send([Admitted(0, PROMPT_TOKENS, submission.params), *events])
+        engine.frontend.send([Queued(0, PROMPT_TOKENS), *events])
         return submission
 
     async def scenario(engine):

@@ -5,17 +5,33 @@ import json
 import shutil
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
+import httpx2
+import openai
 import pytest
 
 from minisgl.config import Config
 from minisgl.core import EngineError
-from minisgl.core.messages import Abort, Admitted, Failed, Ready, Status, Submission, TextOutput, Totals
+from minisgl.core.messages import (
+    Abort,
+    Failed,
+    Heartbeat,
+    Queued,
+    Ready,
+    Status,
+    Submission,
+    TextOutput,
+    TokenizerDone,
+    Totals,
+)
 from minisgl.server.app import create_app
 from minisgl.server.client import EngineClient
+from minisgl.server.tokenizer_queue import TokenizerQueue
+from minisgl.server.watchdog import Watchdog
 from minisgl.transport import AsyncInbox, Outbox, make_socket_folder
-from tests.server.calls import COMPLETIONS, data_of, refusal
+from tests.server.calls import COMPLETIONS, HI, data_of, refusal
 
 
 class Engine:
@@ -39,7 +55,8 @@ class Engine:
 
     async def admit(self):
         submission = await self.tokenizer.receive()
-        self.frontend.send([Admitted(id, 2, submission.params) for id in submission.ids])
+        self.frontend.send([Queued(id, 2) for id in submission.ids])
+        self.frontend.send(TokenizerDone(0))
         return submission.ids
 
 
@@ -74,10 +91,77 @@ def test_a_failed_choice_fails_its_request_and_no_other(stream):
         [other] = await engine.admit()
         engine.frontend.send([text(failing), Failed(failing, "it crashes the workers"), text(other, "stop")])
         response = await doomed
-        error = json.loads(data_of(response.text)[-1])["error"] if stream else refusal(response, 503)
+        error = json.loads(data_of(response.text)[-1])["error"] if stream else refusal(response, 422)
         assert (error["type"], error["message"]) == ("server_error", "it crashes the workers")
         assert Abort(sibling) in await engine.scheduler.receive()
         assert (await bystander).json()["choices"][0]["text"] == "a"
+
+    run(scenario)
+
+
+def test_an_sdk_does_not_retry_a_request_that_crashes_the_workers():
+    async def scenario(engine):
+        http = httpx2.AsyncClient(transport=httpx2.ASGITransport(engine.app), trust_env=False)
+        sdk = openai.AsyncOpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=http)
+        call = asyncio.create_task(sdk.chat.completions.create(model="any", messages=HI))
+        [id] = await engine.admit()
+        engine.frontend.send([Failed(id, "it crashes the workers")])
+        with pytest.raises(openai.APIStatusError, match="it crashes the workers"):
+            await asyncio.wait_for(call, 30)  # a retry would get no answer
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"stop_token_ids": [1] * 257}, "stop_token_ids"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
+        ({"cache_salt": "x" * 257}, "cache_salt"),
+        ({"prompt": ["Hi"] * 32, "n": 128, "logit_bias": dict.fromkeys(range(1024), 1)}, "prompt"),
+        ({"n": 128, "regex": "x" * 200_000}, "n"),
+    ],
+    ids=["stop ids", "biases", "salt", "biases for each prompt", "a regex for each choice"],
+)
+def test_what_each_sequence_would_copy_is_bounded(body, param):
+    async def scenario(engine):
+        assert refusal(await engine.post(**body))["param"] == param
+        biases = dict.fromkeys(range(1024), 1)
+        engine.post(n=128, stop_token_ids=[1] * 256, logit_bias=biases, cache_salt="x" * 256)
+        assert await engine.admit() == list(range(128))
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])
+def test_a_prompt_whose_client_has_left_is_not_tokenized(route):
+    async def leave_after(prompt, engine):
+        messages = [{"type": "http.request", "body": json.dumps({"prompt": prompt}).encode()}]
+
+        async def receive():
+            await asyncio.sleep(0.01)
+            return messages.pop() if messages else {"type": "http.disconnect"}
+
+        scope = {"type": "http", "method": "POST", "path": route, "headers": [], "query_string": b""}
+        await asyncio.wait_for(engine.app(scope, receive, asyncio.Queue().put), 30)
+
+    async def scenario(engine):
+        engine.post(prompt="a" * 10**6)
+        await engine.tokenizer.receive()
+        for _ in range(8):
+            await leave_after("b" * 10**6, engine)
+        engine.post(prompt="still here")
+        engine.frontend.send(TokenizerDone(0))
+        assert (await engine.tokenizer.receive()).prompt == "still here"
+
+    run(scenario, max_running_requests=2, max_waiting_requests=2)
+
+
+def test_a_burst_of_short_prompts_does_not_wait_for_the_tokenizers_replies():
+    async def scenario(engine):
+        engine.post(prompt=["word " * 100] * 256)
+        for id in range(256):
+            assert (await asyncio.wait_for(engine.tokenizer.receive(), 30)).ids == [id]
 
     run(scenario)
 
@@ -98,13 +182,40 @@ def test_during_recovery_health_fails_and_requests_queue():
     run(scenario)
 
 
-def test_a_silent_scheduler_is_an_error(monkeypatch):
+@pytest.mark.parametrize("silent", ["scheduler", "detokenizer", "tokenizer"])
+def test_a_silent_process_fails_health_and_then_the_server(monkeypatch, silent):
+    signs = {"scheduler": status()} | {role: Heartbeat(role, 0) for role in ("detokenizer", "tokenizer")}
+    del signs[silent]
+
     async def scenario(engine):
-        with pytest.raises(EngineError, match="the scheduler is stuck"):
+        while not engine.watching.done():
+            for sign in signs.values():
+                engine.frontend.send(sign)
+            await asyncio.sleep(0.01)
+        assert f"the {silent} is stuck" in refusal(await engine.http.get("/health"), 503)["message"]
+        with pytest.raises(EngineError, match=f"the {silent} is stuck"):
             await engine.watching
 
-    monkeypatch.setattr("minisgl.server.client._SCHEDULER_GRACE_SECONDS", 0)
-    run(scenario, step_timeout=0.1)
+    monkeypatch.setattr("minisgl.server.watchdog._UNHEALTHY_SECONDS", 1)
+    monkeypatch.setattr("minisgl.server.watchdog._GRACE_SECONDS", 0)
+    run(scenario, step_timeout=1, num_tokenizer=1)
+
+
+def test_a_long_tokenization_is_healthy_and_an_endless_one_is_not():
+    def pass_seconds(count, watchdog):
+        for _ in range(count):
+            for role in ("scheduler", "detokenizer", "tokenizer"):
+                watchdog.heard_from(role)
+            watchdog.tick()
+            watchdog.check_health()
+
+    tokenizers = Mock(TokenizerQueue, __len__=lambda _: 1, is_busy=lambda _: True)
+    watchdog = Watchdog(Config("tiny", step_timeout=1, num_tokenizer=1), tokenizers)
+    pass_seconds(500, watchdog)
+    watchdog.tokenizer_finished_one(0)
+    pass_seconds(500, watchdog)
+    with pytest.raises(EngineError, match="one prompt has taken"):
+        pass_seconds(500, watchdog)
 
 
 def test_a_reader_that_falls_far_behind_is_aborted_and_holds_up_nobody():
