@@ -4,6 +4,7 @@ A matcher sees only confirmed tokens, so a preemption or a worker's restart is n
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -14,6 +15,7 @@ from minisgl.core import RequestError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Failed, Grammar, Rejected, Request, TokenOutput, Vocabulary
 from minisgl.core.plan import Masks
+from minisgl.engine.grammar_trial import try_compiling
 
 _CACHED_GRAMMARS = 64
 _COMPILING_THREADS, _MASKING_THREADS = 2, 4
@@ -60,8 +62,13 @@ class Grammars:
         wait([future for _, future in self.compiling.values()], return_when=FIRST_COMPLETED)
 
     def forget(self, request_id: int) -> None:
-        self.compiling.pop(request_id, None)
         self.matchers.pop(request_id, None)
+        if entry := self.compiling.pop(request_id, None):
+            request, future = entry
+            assert request.grammar
+            # Or clients that have left could queue up any amount of work.
+            if all(other is not future for _, other in self.compiling.values()) and future.cancel():
+                self._cache.pop(request.grammar, None)
 
     def advance(self, outputs: Iterable[TokenOutput]) -> None:
         for output in outputs:
@@ -94,6 +101,7 @@ class Grammars:
 def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
     if isinstance(tokenizer, str):
         raise RequestError(f"{grammar.field} can't be enforced with this model's tokenizer: {tokenizer}")
+    try_compiling(grammar.source, grammar.field)
     matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # shows a grammar that nothing satisfies, and warms what the copies share
     if matcher.is_error():
@@ -102,4 +110,6 @@ def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return one_line(ValueError(matcher.get_error()))
+    """Without its place in the grammar, which the client has never seen."""
+    reason = re.sub(r"^at \d+\(\d+\): |\s+\d+ \| start:.*", "", matcher.get_error(), flags=re.DOTALL)
+    return "no token fits it" if reason.startswith("NoExtensionBias") else one_line(ValueError(reason))
