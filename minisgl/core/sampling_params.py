@@ -115,7 +115,7 @@ def _logit_bias(value: Any) -> dict[int, float]:
         raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
     if not value:
         return {}
-    ids, biases = _token_ids("logit_bias", value, MAX_LOGIT_BIASES), value.values()
+    ids, biases = _token_ids("logit_bias", value, MAX_LOGIT_BIASES), list(value.values())
     if not _are_plainly(float, biases, -100, 100):
         biases = [_number("logit_bias", bias, -100, 100) for bias in biases]
     return dict(zip(ids, biases, strict=True))

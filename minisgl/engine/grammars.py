@@ -111,5 +111,5 @@ def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
 
 def _reason(matcher: LLMatcher) -> str:
     """Without its place in the grammar, which the client has never seen."""
-    reason = re.sub(r"^at \d+\(\d+\): |\s+\d+ \| start:.*", "", matcher.get_error(), flags=re.DOTALL)
+    reason = re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \| .*", "", matcher.get_error(), flags=re.DOTALL)
     return "no token fits it" if reason.startswith("NoExtensionBias") else one_line(ValueError(reason))

@@ -1,7 +1,7 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens: what a request means."""
 
-import dataclasses
 import json
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -15,9 +15,10 @@ from minisgl.core.tools import Tool, ToolOffer
 from minisgl.server.anthropic_format import AnthropicFormat
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
+from minisgl.server.constraint_fields import ConstraintFields
 from minisgl.server.conversation import Conversation, text_of, text_of_block
 from minisgl.server.reply import NamedEventReply, TokenizerReply
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt
 
 _UNSUPPORTED = MappingProxyType(
     {"n": (1,), "container": (), "mcp_servers": ([],), "chat_template": (), **UNSUPPORTED_SAMPLING}
@@ -59,7 +60,7 @@ class OutputConfig(Struct):
     effort: str | None = None
 
 
-class MessagesBody(SamplingFields, kw_only=True):
+class MessagesBody(ConstraintFields, kw_only=True):
     messages: list[Turn]
     system: str | list[dict[str, Any]] = ""
     stop_sequences: list[str] | None = None
@@ -73,12 +74,9 @@ class MessagesBody(SamplingFields, kw_only=True):
     cache_salt: CacheSalt = ""
 
     def submission(self, defaults: dict[str, Any]) -> Submission:
-        params = self.to_params(defaults | {"max_tokens": None}, stop="stop_sequences")
+        constraint, field = self.constraint()
+        params = self.to_params(defaults | constraint | {"max_tokens": None}, stop="stop_sequences")
         config = self.output_config or OutputConfig()
-        field = ""
-        if format := config.format or self.output_format:
-            params = dataclasses.replace(params, json_schema=format.schema)
-            field = "output_config.format" if config.format else "output_format"
         thinking = self.thinking or Thinking("disabled")  # as at Anthropic, so the first block is the text
         variables = {
             "enable_thinking": thinking.type != "disabled",
@@ -94,6 +92,13 @@ class MessagesBody(SamplingFields, kw_only=True):
             tools=self._offer(),
         )
         return Submission(chat, params, "messages", self.cache_salt, grammar_field=field)
+
+    def _constraints(self) -> Iterator[tuple[str, str, Any]]:
+        if self.output_config and self.output_config.format:
+            yield "output_config.format", "json_schema", self.output_config.format.schema
+        elif self.output_format:
+            yield "output_format", "json_schema", self.output_format.schema
+        yield from super()._constraints()
 
     def _chat_messages(self) -> list[dict[str, Any]]:
         if not self.messages:

@@ -179,7 +179,7 @@ class EngineClient:
         field = submissions[0].prompt_field if len(submissions) > 1 else "n"
         check_copies(submissions[0].params, count, field)
         with self._room_for(count, field) as ids:
-            generation = Generation(ids)
+            generation = Generation(ids, submissions[0].params.prompt_logprobs)
             self._open.add(generation)
             try:
                 yield generation

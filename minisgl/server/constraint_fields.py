@@ -39,6 +39,7 @@ class ConstraintFields(SamplingFields, kw_only=True):
                 raise RequestError(f"{first} and {second} both constrain the output; give one", second)
 
     def _constraints(self) -> Iterator[tuple[str, str, Any]]:
+        """Each one's field, its name in `SamplingParams` and its value. A protocol may add its own."""
         match without_nulls(self.response_format or {}):
             case {"type": "json_object", **rest}:
                 yield "response_format", "json_schema", rest.get("schema", {"type": "object"})

@@ -14,6 +14,7 @@ Update = tuple[int, TextOutput]  # a choice's index, and what it has just produc
 _KEEP_ALIVE_SECONDS = 5
 # How many outputs a reader may be behind, beyond what the sockets hold.
 _MAX_UNREAD, _MAX_UNREAD_PER_CHOICE = 16384, 64
+_MAX_PROMPT_LOGPROBS = 2**22  # with the likeliest tokens'; they arrive all at once
 
 
 class PoisonError(EngineError):
@@ -23,7 +24,7 @@ class PoisonError(EngineError):
 class Generation:
     """The choices of all its prompts have consecutive ids, prompt by prompt."""
 
-    def __init__(self, ids: range) -> None:
+    def __init__(self, ids: range, prompt_logprobs: int | None) -> None:
         self.ids = ids
         self.completions = [Completion() for _ in ids]
         self.error: RequestError | EngineError | None = None
@@ -31,6 +32,8 @@ class Generation:
         self.first_output_at: float | None = None
         self.silent_ticks = 0  # a stream resets it with each write
         self._num_admitted = self._num_finished = 0
+        self._logprobs_per_prompt_token = 0 if prompt_logprobs is None else 1 + prompt_logprobs
+        self._num_prompt_logprobs = 0
         self._unread: deque[TextOutput] = deque()
         self._changed = asyncio.Event()
 
@@ -46,8 +49,7 @@ class Generation:
         if isinstance(event, TextOutput):
             self._unread.append(event)
         elif isinstance(event, Queued):
-            self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
-            self._num_admitted += 1
+            self._admit(event)
         elif isinstance(event, Rejected) or event.param:
             self.fail(RequestError(event.message, event.param))
         else:
@@ -91,6 +93,17 @@ class Generation:
     async def finished(self) -> None:
         async for updates in self.updates():
             deque(updates, maxlen=0)
+
+    def _admit(self, event: Queued) -> None:
+        self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
+        self._num_prompt_logprobs += event.num_prompt_tokens * self._logprobs_per_prompt_token
+        if self._num_prompt_logprobs <= _MAX_PROMPT_LOGPROBS:
+            self._num_admitted += 1
+            return
+        message = (
+            f"the prompts have more than {_MAX_PROMPT_LOGPROBS} logprobs; ask for fewer, or split the request"
+        )
+        self.fail(RequestError(message, "prompt_logprobs"))
 
     def _read(self) -> Iterator[Update]:
         while self._unread:

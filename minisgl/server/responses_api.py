@@ -1,6 +1,7 @@
 """OpenAI's /v1/responses, without its stored state: what a request means."""
 
 import dataclasses
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
@@ -14,10 +15,11 @@ from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 from minisgl.core.tools import Tool, ToolOffer
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
+from minisgl.server.constraint_fields import ConstraintFields
 from minisgl.server.conversation import Conversation, text_of
 from minisgl.server.reply import NamedEventReply
 from minisgl.server.responses_format import ResponsesFormat
-from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields
+from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt
 
 _UNSUPPORTED = MappingProxyType(
     {
@@ -70,7 +72,7 @@ class Reasoning(Struct):
     effort: str | None = None
 
 
-class ResponsesBody(SamplingFields, kw_only=True):
+class ResponsesBody(ConstraintFields, kw_only=True):
     input: str | list[dict[str, Any]]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -91,21 +93,24 @@ class ResponsesBody(SamplingFields, kw_only=True):
         return (self.text and self.text.format) or TextFormat("text")
 
     def submission(self, defaults: dict[str, Any]) -> Submission:
-        params = self.to_params(defaults | {"max_tokens": None}, max_tokens="max_output_tokens")
+        constraint, field = self.constraint()
+        params = self.to_params(defaults | constraint | {"max_tokens": None}, max_tokens="max_output_tokens")
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             params = dataclasses.replace(params, logprobs=self.top_logprobs)
-        field = ""
-        if self.format.type != "text":
-            schema = self.format.schema if self.format.type == "json_schema" else {"type": "object"}
-            if schema is None:
-                raise RequestError("text.format of type json_schema needs a schema", "text.format")
-            params, field = dataclasses.replace(params, json_schema=schema), "text.format"
         effort = self.reasoning and self.reasoning.effort
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         chat = Chat(
             self._messages(), variables | without_nulls(self.chat_template_kwargs), tools=self._offer()
         )
         return Submission(chat, params, "input", self.cache_salt, grammar_field=field)
+
+    def _constraints(self) -> Iterator[tuple[str, str, Any]]:
+        if self.format.type != "text":
+            schema = self.format.schema if self.format.type == "json_schema" else {"type": "object"}
+            if schema is None:
+                raise RequestError("text.format of type json_schema needs a schema", "text.format")
+            yield "text.format", "json_schema", schema
+        yield from super()._constraints()
 
     def _messages(self) -> list[dict[str, Any]]:
         if self.input == []:

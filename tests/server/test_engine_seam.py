@@ -53,9 +53,9 @@ class Engine:
     def post(self, **body):
         return asyncio.create_task(self.http.post(COMPLETIONS, json={"prompt": "Hi"} | body))
 
-    async def admit(self):
+    async def admit(self, num_prompt_tokens=2):
         submission = await self.tokenizer.receive()
-        self.frontend.send([Queued(id, 2) for id in submission.ids])
+        self.frontend.send([Queued(id, num_prompt_tokens) for id in submission.ids])
         self.frontend.send(TokenizerDone(0))
         return submission.ids
 
@@ -129,6 +129,16 @@ def test_what_each_sequence_would_copy_is_bounded(body, param):
         biases = dict.fromkeys(range(1024), 1)
         engine.post(n=128, stop_token_ids=[1] * 256, logit_bias=biases, cache_salt="x" * 256)
         assert await engine.admit() == list(range(128))
+
+    run(scenario)
+
+
+def test_more_prompt_logprobs_than_the_limit_are_refused_before_the_stream():
+    async def scenario(engine):
+        response = engine.post(n=8, echo=True, logprobs=20, stream=True)
+        ids = await engine.admit(num_prompt_tokens=32_000)
+        assert "logprobs" in refusal(await response)["message"]
+        assert await engine.scheduler.receive() == list(map(Abort, ids))
 
     run(scenario)
 

@@ -51,15 +51,22 @@ def answer_to_headers_alone(server, *headers):
         return int(connection.recv(100).split()[1])
 
 
-def test_every_route_but_health_needs_the_key(server, stranger):
+def test_every_route_but_health_and_the_page_needs_the_key(server, stranger):
     paths = server.http.get("/openapi.json").json()["paths"].keys() - {"/health"}
     assert {COMPLETIONS, "/generate", "/metrics", "/server_info", "/flush_cache"} < paths
-    for path in [*paths, "/openapi.json", "/unknown", "/health/", "/healthy", "/"]:
+    for path in [*paths, "/openapi.json", "/unknown", "/health/", "/healthy", "/index.html"]:
         for method in ("GET", "POST", "OPTIONS"):
             response = stranger.request(method, path)
-            assert "API key" in refusal(response, 401)["message"]
+            if path.startswith("/v1/messages"):
+                assert (response.status_code, response.json()["error"]["type"]) == (
+                    401,
+                    "authentication_error",
+                )
+            else:
+                refusal(response, 401)
+            assert "API key" in response.json()["error"]["message"]
             assert response.headers["www-authenticate"] == "Bearer"
-    assert stranger.get("/health").status_code == 200
+    assert stranger.get("/health").status_code == stranger.get("/").status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,19 @@ def test_a_bad_schema_is_refused_before_the_stream(server, schema):
     assert refusal(server.http.post(CHAT, json=asked))["param"] == "response_format"
 
 
+def test_a_schema_that_would_overflow_the_compilers_stack_is_refused(server):
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(8000)} | {"8000": {}}
+    asked = {"messages": HI, "guided_json": {"$defs": chain, "$ref": "#/$defs/0"}}
+    assert "guided_json is too complex" in refusal(server.http.post(CHAT, json=asked))["message"]
+    many = [f"choice {number}" for number in range(1000)]
+    assert complete(server, "Hi", choice=many)["text"] in many
+
+
+def test_responses_and_messages_take_the_other_constraints_too(server):
+    assert post(server, "/v1/responses", input="Hi", regex="yes")["output"][0]["content"][0]["text"] == "yes"
+    assert post(server, "/v1/messages", messages=HI, guided_choice=["no"])["content"][0]["text"] == "no"
+
+
 @pytest.mark.parametrize("space", " \n")
 def test_whitespace_is_bounded(server, space):
     asked = {"messages": HI, "logit_bias": {ord(space): 100}, "seed": 1}
