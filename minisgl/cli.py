@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import logging
 import re
 import signal
 import sys
@@ -12,6 +13,9 @@ from typing import Any, NoReturn
 from minisgl.config import Config, Flag, flag_name
 from minisgl.console import start_logging
 from minisgl.core import EngineError, StartupError
+from minisgl.foreign_flags import ALIASES, IGNORED
+
+logger = logging.getLogger(__name__)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,8 +27,8 @@ def main() -> None:
     # Until the supervisor takes over, Ctrl-C just ends us. As an exception, it would wait for downloads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        config = parse_flags(sys.argv[1:])
         start_logging()
+        config = parse_flags(sys.argv[1:])
         # Imported late, so that --help and a bad flag answer at once.
         if config.dry_run:
             from minisgl.models.checkpoint import read_spec
@@ -48,15 +52,16 @@ def main() -> None:
 
 def parse_flags(arguments: Sequence[str]) -> Config:
     parser, names = _parser()
-    parsed, unknown = parser.parse_known_args(
-        arguments[1:] if list(arguments[:1]) == ["serve"] else arguments
-    )
+    words = arguments[1:] if list(arguments[:1]) == ["serve"] else arguments
+    parsed, unknown = parser.parse_known_args([_with_dashes(word, names) for word in words])
+    # argparse takes an unknown flag for the model if its value has a space.
+    if flags := [word for word in (parsed.model or "", *unknown) if word.startswith("-")]:
+        _refuse_unknown(flags[0], names)
     if unknown:
-        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], names, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "see --help"
-        raise StartupError(f"unknown argument {unknown[0]!r}; {hint}")
+        raise StartupError(f"unknown argument {unknown[0]!r}; see --help")
 
     given = {name: value for name, value in vars(parsed).items() if value is not None}
+    ignored = dict.fromkeys(given.pop("ignored", ()))
     for name, value in given.items():
         # Python reads such bytes as lone surrogates, which no message to a child or a client can hold.
         if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
@@ -67,7 +72,26 @@ def parse_flags(arguments: Sequence[str]) -> Config:
         raise StartupError("--model-path is required: a local folder or a hub id")
     if given.get("shell"):
         given = {"cuda_graph_max_bs": 1, "max_running_requests": 1} | given
-    return Config(**given)
+    if given.get("load_format") == "dummy":
+        given["dummy_weight"] = True
+    config = Config(**given)
+    for name in ignored:
+        logger.info("Ignoring %s: %s", name, IGNORED[name])
+    return config
+
+
+def _with_dashes(word: str, names: list[str]) -> str:
+    name, equals, value = word.partition("=")
+    dashed = name.replace("_", "-")
+    return dashed + equals + value if name.startswith("--") and dashed in names else word
+
+
+def _refuse_unknown(word: str, names: list[str]) -> NoReturn:
+    """Without its value, which may be a key."""
+    name = re.split(r"[^\w-]", word)[0]
+    nearest = difflib.get_close_matches(name.replace("_", "-"), names, n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else "see --help"
+    raise StartupError(f"unknown argument {name!r}; {hint}")
 
 
 def _parser() -> tuple[_Parser, list[str]]:
@@ -85,12 +109,15 @@ def _parser() -> tuple[_Parser, list[str]]:
         flag: Flag = field.metadata["flag"]
         if flag.group not in groups:
             groups[flag.group] = parser.add_argument_group(flag.group)
-        names = [flag_name(field.name), *flag.aliases]
+        names = [flag_name(field.name), *flag.aliases, *ALIASES.get(field.name, ())]
         all_names += names
         groups[flag.group].add_argument(
             *names, dest=field.name, default=None, **_options(flag, field.default)
         )
-    return parser, all_names
+    ignored = parser.add_argument_group("accepted and ignored")
+    for name, reason in IGNORED.items():
+        ignored.add_argument(name, dest="ignored", action="append_const", const=name, help=reason)
+    return parser, [*all_names, *IGNORED]
 
 
 def _options(flag: Flag, default: Any) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class LLM:
         if self.config.dry_run:
             raise StartupError("dry_run is for the command line: minisgl MODEL --dry-run")
         checkpoint = open_checkpoint(self.config)
-        self.tokenizer = load_tokenizer(checkpoint.folder)
+        self.tokenizer = load_tokenizer(checkpoint)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
         self._detokenizer = Detokenizer(self.tokenizer)
         self._stop_ranks: Callable[[], object] = lambda: None

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 
 import pytest
 import transformers
@@ -12,6 +13,7 @@ from minisgl.config import Config
 from minisgl.core import SamplingParams, StartupError
 from minisgl.core.messages import Chat, Submission
 from minisgl.models.checkpoint import open_checkpoint
+from minisgl.models.folder import tokenizer_code
 from minisgl.text.encoder import Encoder
 from minisgl.text.tokenizer import load_tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB, edit_json, write_checkpoint
@@ -30,7 +32,7 @@ def opened(folder, **flags):
 
 def chat_request(folder):
     checkpoint = opened(folder)  # first, as at a real start
-    encoder = Encoder(load_tokenizer(checkpoint.folder), Config(str(folder)), checkpoint)
+    encoder = Encoder(load_tokenizer(checkpoint), Config(str(folder)), checkpoint)
     return encoder.encode(Submission(Chat(HI), SamplingParams(), ids=[0]))[0]
 
 
@@ -100,8 +102,22 @@ def test_only_mistral_is_warned_of_mistrals_regex(tmp_path, caplog, monkeypatch,
     edit_json(tmp_path / "config.json", model_type=family)
     monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", False)
-    assert load_tokenizer(str(tmp_path)).encode("t5 t6") == [5, 6]
+    assert load_tokenizer(opened(tmp_path, dummy_weight=True)).encode("t5 t6") == [5, 6]
     assert caplog.text.count("incorrect regex pattern") == warnings
+
+
+def test_only_the_tokenizers_code_runs_and_only_when_trusted(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    (folder / "own_words.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast): pass\n"
+    )
+    (folder / "own_config.py").write_text("raise SystemExit('the model has code too')\n")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own_config.Own"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own_words.Own"]})
+    assert tokenizer_code(folder) == ["own_words.py"]
+    assert type(load_tokenizer(opened(folder))).__name__ != "Own"
+    assert type(load_tokenizer(opened(folder, trust_remote_code=True))).__name__ == "Own"
 
 
 def test_exactly_the_listed_shards_are_needed(tmp_path):

@@ -44,6 +44,36 @@ def test_aliases_and_types():
     )
 
 
+def test_other_servers_names_and_underscores():
+    words = "m --tp_size=2 --max_model_len 99 --mem-fraction-static .5 --load_format dummy --api_key=a_b"
+    assert parse_flags(words.split()) == Config(
+        "m",
+        tensor_parallel_size=2,
+        max_seq_len_override=99,
+        memory_ratio=0.5,
+        load_format="dummy",
+        dummy_weight=True,
+        api_key="a_b",
+    )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["m", "--apikey=SECRET"],
+        ["--apikey", "SECRET", "m"],
+        ["--model", "m", "--apikey", "SECRET"],
+        ["--apikey=SECRET words"],
+        ["m", "--apikey SECRET"],
+    ],
+    ids=" ".join,
+)
+def test_an_unknown_flags_value_is_not_shown(words):
+    with pytest.raises(StartupError) as refusal:
+        parse_flags(words)
+    assert str(refusal.value) == "unknown argument '--apikey'; did you mean --api-key?"
+
+
 def test_the_shell_needs_only_one_slot_and_one_graph():
     config = parse_flags(["m", "--shell-mode"])
     assert (config.shell, config.cuda_graph_max_bs, config.max_running_requests) == (True, 1, 1)
@@ -61,7 +91,8 @@ def test_the_shell_needs_only_one_slot_and_one_graph():
         ("m --memory-ratio nan", "--memory-ratio takes a number from"),
         ("m --num-pages -1", "--num-pages takes an integer of 1 or more"),
         ("m --attn torch,torch,torch", "--attention-backend takes"),
-        ("m --num_pages=5", "did you mean --num-pages"),
+        ("m --num_page=5", "did you mean --num-pages"),
+        ("m --max-model-length 5", "did you mean --max-model-len"),
         ("--model m --dummy-weight true", "unexpected argument 'true'"),
         ("m --served-model-name caf\udce9", "--served-model-name.* not valid UTF-8"),
     ],

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from benchmarks.large_models import config_of
 from benchmarks.shapes import SHAPES, hf_config
 from minisgl import LLM, StartupError
 from minisgl.cli import parse_flags
@@ -14,6 +15,7 @@ from minisgl.models.checkpoint import read_spec
 from minisgl.worker.dry_run import plan_without_loading
 from minisgl.worker.memory import GIB
 from tests.checkpoints import edit_json
+from tests.typed_lines import LINES
 
 
 @pytest.fixture
@@ -75,6 +77,17 @@ def test_the_advice_of_a_refusal_works(only_a_config, flags, flag):
         plan(only_a_config, flags)
     advice = re.search(f"; ({flag} [\\d.]+)", str(refusal.value))[1]
     assert plan(only_a_config, f"{flags} {advice}").capacity.num_pages > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "card_gib", "context"),
+    [("minimax-m2", 4, 131, 196_608), ("glm-5.2", 8, 140, 1_048_576)],
+)
+def test_a_large_model_fits_with_its_whole_context(tmp_path, name, ranks, card_gib, context):
+    edit_json(tmp_path / "config.json", **config_of(name))
+    made = plan(tmp_path, LINES[name].format(path=tmp_path, ranks=ranks) + f" --gpu-memory-gib {card_gib}")
+    assert sum(made.parts.values()) <= 0.85 * card_gib * GIB
+    assert f"context {context}" in str(made)
 
 
 def test_another_cards_size_needs_a_dry_run():

@@ -18,6 +18,7 @@ from minisgl.models.checkpoint import open_checkpoint
 from minisgl.models.decoder import Decoder
 from minisgl.models.loader import fill_at_random
 from tests.checkpoints import MOE, write_checkpoint
+from tests.mistral_files import write_mistral_files
 from tests.quantising import write_quantised_models
 from tests.ranks import check_collectives, on_ranks
 from tests.reference import errors_against_float32, random_prompts, run_and_record
@@ -46,7 +47,10 @@ def collectives_then_models(config, folders, group):
 def test_dense_sparse_and_quantised_logits_equal_transformers_on_every_rank(tmp_path, size):
     folders = [write_checkpoint(tmp_path / family, family, **sizes) for family, sizes in MODELS.items()]
     twins, folders = zip(
-        *zip(folders, folders, strict=True), *write_quantised_models(tmp_path).values(), strict=True
+        *zip(folders, folders, strict=True),
+        *write_quantised_models(tmp_path).values(),
+        write_mistral_files(tmp_path),
+        strict=True,
     )
     config = Config(str(folders[0]), tensor_parallel_size=size, **SMALL)
     first, *others = on_ranks(config, collectives_then_models, folders)

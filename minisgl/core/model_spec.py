@@ -106,3 +106,5 @@ class Checkpoint(Struct, frozen=True):
     weight_files: tuple[str, ...]  # empty with dummy weights
     eos_ids: frozenset[int]  # the tokenizer may add one more
     sampling_defaults: dict[str, Any]
+    tekken: bool = False  # the tokenizer is Mistral's tekken.json
+    trust_tokenizer_code: bool = False

@@ -12,7 +12,25 @@ from minisgl.core import RequestError, SamplingParams, StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
 from minisgl.models import huggingface_source, modelscope_source
 from minisgl.models.families import model_spec
-from minisgl.models.folder import SMALL_FILES, TOKENIZER_FILES, has_tokenizer, read_json, weight_files
+from minisgl.models.file_choice import (
+    chosen_weights,
+    config_file,
+    require_mistral_common,
+    tokenizer_file,
+    tokenizer_files,
+    weight_sets,
+)
+from minisgl.models.folder import (
+    CONFIG,
+    CONSOLIDATED,
+    PARAMS,
+    SMALL_FILES,
+    TEKKEN,
+    has_files,
+    read_json,
+    tokenizer_code,
+)
+from minisgl.models.mistral_format import for_consolidated_weights, spec_of_params
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +58,21 @@ class _SamplingDefaults(msgspec.Struct):
 def open_checkpoint(config: Config) -> Checkpoint:
     folder = _local_folder(config) or _from_hub(config)
     checkpoint = _read_settings(folder, config)
-    for name in (needed := _needed_weights(folder, config)):
+    weight_set, needed = chosen_weights(folder, config)
+    for name in needed:
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
-    return msgspec.structs.replace(checkpoint, weight_files=tuple(needed))
+    spec = for_consolidated_weights(checkpoint.spec) if weight_set == CONSOLIDATED else checkpoint.spec
+    return msgspec.structs.replace(checkpoint, spec=spec, weight_files=tuple(needed))
 
 
 def read_spec(config: Config) -> ModelSpec:
-    """From config.json alone."""
-    folder = _local_folder(config) or _source(config).cached_folder(config.model_path)
-    folder = folder or _source(config).download(config.model_path, ["config.json"])
-    return _runnable_spec(read_json(folder / "config.json"), config)
+    """From the config alone."""
+    if not (folder := _local_folder(config)):
+        folder = _source(config).cached_folder(config.model_path)
+        if not folder or not config_file(folder, config).exists():
+            folder = _source(config).download(config.model_path, [CONFIG, PARAMS])
+    return _runnable_spec(config_file(folder, config), config)
 
 
 def _local_folder(config: Config) -> Path | None:
@@ -68,10 +90,12 @@ def _source(config: Config) -> _Source:
 
 def _read_settings(folder: Path, config: Config) -> Checkpoint:
     """All that the small files say."""
-    hf_config = read_json(folder / "config.json")
-    spec = _runnable_spec(hf_config, config)
-    if not has_tokenizer(folder):
-        raise StartupError(f"{folder} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
+    described_in = config_file(folder, config)
+    spec = _runnable_spec(described_in, config)
+    if not (tokenizer := tokenizer_file(folder, config)):
+        raise StartupError(f"{folder} has no tokenizer: none of {', '.join(tokenizer_files(config))}")
+    if tokenizer == TEKKEN:
+        require_mistral_common()
 
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
@@ -79,9 +103,11 @@ def _read_settings(folder: Path, config: Config) -> Checkpoint:
         folder=str(folder.absolute()),
         spec=spec,
         weight_files=(),
-        eos_ids=_eos_ids(hf_config, "config.json", spec.vocab_size)
+        eos_ids=_eos_ids(read_json(described_in), described_in.name, spec.vocab_size)
         | _eos_ids(generation, generation_file.name, spec.vocab_size),
         sampling_defaults=_sampling_defaults(generation),
+        tekken=tokenizer == TEKKEN,
+        trust_tokenizer_code=config.trust_remote_code,
     )
 
 
@@ -93,19 +119,29 @@ def _from_hub(config: Config) -> Path:
         return cached
     folder = source.download(config.model_path, list(SMALL_FILES))
     _read_settings(folder, config)  # refuse it before the gigabytes
-    if needed := _needed_weights(folder, config):
+    if code := _trusted_code(folder, config):
+        folder = source.download(config.model_path, [*SMALL_FILES, *code])
+    # Only a download shows whether the hub has a set of weights.
+    for weights in weight_sets(folder, config).values():
+        if has_files(folder, chosen_weights(folder, config)[1]):
+            break
         logger.info("Downloading the weights of %s", config.model_path)
-        folder = source.download(config.model_path, [*SMALL_FILES, *needed])
+        folder = source.download(config.model_path, [*SMALL_FILES, *weights])
     return folder
 
 
 def _is_complete(folder: Path, config: Config) -> bool:
-    needed = ["config.json", *_needed_weights(folder, config)]
-    return has_tokenizer(folder) and all((folder / name).exists() for name in needed)
+    needed = [config_file(folder, config).name, *_trusted_code(folder, config)]
+    needed += chosen_weights(folder, config)[1]
+    return bool(tokenizer_file(folder, config)) and has_files(folder, needed)
 
 
-def _runnable_spec(hf_config: dict[str, Any], config: Config) -> ModelSpec:
-    spec = model_spec(hf_config)
+def _trusted_code(folder: Path, config: Config) -> list[str]:
+    return tokenizer_code(folder) if config.trust_remote_code else []
+
+
+def _runnable_spec(file: Path, config: Config) -> ModelSpec:
+    spec = (spec_of_params if file.name == PARAMS else model_spec)(read_json(file))
     if config.tensor_parallel_size not in spec.rank_counts:
         raise StartupError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
@@ -125,10 +161,6 @@ def _quantisation(spec: ModelSpec, config: Config) -> Quantisation | None:
         return Quantisation("w4afp8")
     found = stored.method if stored else "not quantised"
     raise StartupError(f"--quantization {wanted} does not match the checkpoint, which is {found}")
-
-
-def _needed_weights(folder: Path, config: Config) -> list[str]:
-    return [] if config.dummy_weight else weight_files(folder)
 
 
 def _eos_ids(settings: dict[str, Any], file_name: str, vocab_size: int) -> frozenset[int]:

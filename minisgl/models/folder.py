@@ -1,16 +1,18 @@
 """What a checkpoint's folder holds."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
+CONFIG, SINGLE_FILE = "config.json", "model.safetensors"
+PARAMS, CONSOLIDATED, TEKKEN = "params.json", "consolidated.safetensors", "tekken.json"  # Mistral's own
+_INDEX_SUFFIX = ".index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_SETTINGS = (CONFIG, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # All that we or transformers' tokenizers read, apart from the weights.
 SMALL_FILES = (
     *TOKENIZER_FILES,
@@ -18,7 +20,10 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "generation_config.json",
-    INDEX,
+    PARAMS,
+    TEKKEN,
+    SINGLE_FILE + _INDEX_SUFFIX,
+    CONSOLIDATED + _INDEX_SUFFIX,
 )
 
 
@@ -32,15 +37,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, single_file: str) -> list[str]:
     """The files that make up the model, present or not. Other safetensors files beside them don't count."""
-    if not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not (index := folder / (single_file + _INDEX_SUFFIX)).exists():
+        return [single_file]
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise StartupError(f"{folder / INDEX} has no weight_map from tensors to files")
+        raise StartupError(f"{index} has no weight_map from tensors to files")
     return sorted(set(weight_map.values()))
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in TOKENIZER_FILES)
+def tokenizer_code(folder: Path) -> list[str]:
+    """The modules in which the checkpoint says that its tokenizer is defined."""
+    settings = folder / "tokenizer_config.json"
+    classes = read_json(settings).get("auto_map") if settings.exists() else None
+    classes = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    names = [str(name) for name in classes] if isinstance(classes, list) else []
+    return sorted({f"{match[1]}.py" for name in names if (match := re.fullmatch(r"(\w+)\.\w+", name))})
+
+
+def has_files(folder: Path, names: list[str]) -> bool:
+    return all((folder / name).is_file() for name in names)

@@ -7,6 +7,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
+from minisgl.models.folder import CONFIG, PARAMS
 
 _ANSWER_SECONDS = 10
 
@@ -14,10 +15,10 @@ _ANSWER_SECONDS = 10
 def cached_folder(model_id: str) -> Path | None:
     """The last download of the model, which may be incomplete."""
     try:
-        config = try_to_load_from_cache(model_id, "config.json")
+        configs = [try_to_load_from_cache(model_id, name) for name in (CONFIG, PARAMS)]
     except HFValidationError:
         raise StartupError(f"--model-path {model_id!r} is neither a folder nor a hub id") from None
-    return Path(config).parent if isinstance(config, str) else None
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def download(model_id: str, patterns: list[str]) -> Path:

@@ -17,7 +17,7 @@ from minisgl.text.cursor import Cursor, Sink, Wait
 from minisgl.text.formats import TOOL_FORMATS, Tags
 from minisgl.text.schemas import TOOL_NAME
 
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other in the history
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other in the history
 _TYPES = (
     ("null", type(None)),
     ("boolean", bool),
@@ -145,7 +145,7 @@ class CallParser:
             call_id = yield from cursor.run(TOOL_NAME)
         yield from cursor.accept(self.format.arguments_marker)
         yield from cursor.run()
-        return (yield from self._json_arguments(name, call_id if _SHORT_ID.fullmatch(call_id) else ""))
+        return (yield from self._json_arguments(name, call_id if SHORT_ID.fullmatch(call_id) else ""))
 
     def _tagged_call(self, tags: Tags) -> Wait[bool]:
         cursor = self.cursor

@@ -13,6 +13,7 @@ from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Chat
 from minisgl.core.tools import Tool
+from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
 from minisgl.text.tool_messages import as_plain_text, described, past_calls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -33,6 +34,8 @@ class ChatTemplate:
             self._check_syntax()
         self.tool_source: str | None = for_tools or self.source
         self.knows_tools = self._shows_tools()
+        self.tool_parser = _recognized(self.tool_source, TOOL_SIGNS) if self.knows_tools else None
+        self.reasoning_parser = _recognized(self.source, REASONING_SIGNS)
         self.knows_developer = bool(re.search(r"""["']developer["']""", self.source or ""))
         # These would steer transformers, not the template.
         self.reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "self"}
@@ -44,12 +47,10 @@ class ChatTemplate:
                 "this model has no chat template; give one with --chat-template, or use /v1/completions",
                 "messages",
             )
-        if not chat.messages:
-            raise RequestError("messages must not be empty", "messages")
+        messages = plain_messages(chat, self.knows_developer)
         kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
         if refused := sorted(self.reserved.intersection(kwargs)):
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
-        messages = [self._plain(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
         uses_tools = bool(tools) or any("tool_calls" in message for message in messages)
         try:
@@ -68,19 +69,6 @@ class ChatTemplate:
             raise RequestError(
                 f"the chat template refused the messages: {one_line(error)}", "messages"
             ) from None
-
-    def _plain(self, message: Any, field: str) -> dict[str, Any]:
-        """The message as templates expect it: a role that they know, and content that is a string."""
-        role = message.get("role") if isinstance(message, dict) else None
-        if role not in _ROLES:
-            raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
-        plain = {key: value for key, value in message.items() if value is not None}
-        if calls := plain.pop("tool_calls", None):
-            plain["tool_calls"] = past_calls(calls, f"{field}.tool_calls")
-        return plain | {
-            "role": "system" if role == "developer" and not self.knows_developer else role,
-            "content": text_of(message.get("content"), f"{field}.content"),
-        }
 
     def _shows_tools(self) -> bool:
         if not re.search(r"\btools\b", self.tool_source or ""):
@@ -104,6 +92,26 @@ class ChatTemplate:
             return
 
 
+def plain_messages(chat: Chat, knows_developer: bool) -> list[dict[str, Any]]:
+    if not chat.messages:
+        raise RequestError("messages must not be empty", "messages")
+    return [_plain(one, f"messages[{index}]", knows_developer) for index, one in enumerate(chat.messages)]
+
+
+def _plain(message: Any, field: str, knows_developer: bool) -> dict[str, Any]:
+    """The message as templates expect it: a role that they know, and content that is a string."""
+    role = message.get("role") if isinstance(message, dict) else None
+    if role not in _ROLES:
+        raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
+    plain = {key: value for key, value in message.items() if value is not None}
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = past_calls(calls, f"{field}.tool_calls")
+    return plain | {
+        "role": "system" if role == "developer" and not knows_developer else role,
+        "content": text_of(message.get("content"), f"{field}.content"),
+    }
+
+
 def text_of(content: Any, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
@@ -123,6 +131,10 @@ def _text_of_part(part: Any, field: str) -> str:
                 f"{field} has a part of type {kind!r:.40}, but this model takes only text", field
             )
     raise RequestError(f'{field} has a part that is not {{"type": "text", "text": "..."}}', field)
+
+
+def _recognized(template: str | None, signs: tuple[tuple[str, str], ...]) -> str | None:
+    return next((name for sign, name in signs if sign in (template or "")), None)
 
 
 def _read_template(given: str) -> str:

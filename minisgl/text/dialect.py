@@ -6,21 +6,23 @@ from minisgl.config import Config
 from minisgl.core.messages import Chat, Grammar, Submission
 from minisgl.core.reading import Reading
 from minisgl.text.chat_template import ChatTemplate, text_of
-from minisgl.text.formats import REASONING_FORMATS, REASONING_SIGNS, TOOL_FORMATS, TOOL_SIGNS
+from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from minisgl.text.grammars import GrammarWriter, answer_rule
 from minisgl.text.schemas import parameter_types
+from minisgl.text.tekken_chat import TekkenChat
 
 _FALLBACK = "hermes"  # what the prompt asks for where the template knows no tools
 
 
 class Dialect:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, config: Config) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate | TekkenChat, config: Config
+    ) -> None:
         self.tool_parser, self.reasoning_parser = config.tool_call_parser, config.reasoning_parser
         if self.tool_parser == "auto":
-            source = template.tool_source if template.knows_tools else None
-            self.tool_parser = _recognized(source, TOOL_SIGNS) or _FALLBACK
+            self.tool_parser = template.tool_parser or _FALLBACK
         if self.reasoning_parser == "auto":
-            self.reasoning_parser = _recognized(template.source, REASONING_SIGNS) or "none"
+            self.reasoning_parser = template.reasoning_parser or "none"
         self.reasoning = REASONING_FORMATS.get(self.reasoning_parser)
         # llguidance takes added tokens in angle brackets for special ones too.
         self.control_ids = {
@@ -81,7 +83,3 @@ class Dialect:
         if chat.continue_final_message and (begun := text_of(chat.messages[-1].get("content"), "messages")):
             return "open" if begun.rfind(opening) > begun.rfind(closing) else "closed"
         return "model"
-
-
-def _recognized(template: str | None, signs: tuple[tuple[str, str], ...]) -> str | None:
-    return next((name for sign, name in signs if sign in (template or "")), None)

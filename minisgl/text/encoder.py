@@ -17,6 +17,8 @@ from minisgl.core.model_spec import Checkpoint
 from minisgl.text.chat_template import ChatTemplate
 from minisgl.text.dialect import Dialect
 from minisgl.text.schemas import check_offer
+from minisgl.text.tekken import TekkenTokenizer
+from minisgl.text.tekken_chat import TekkenChat
 
 # Text this far beyond the context is refused unread. Shorter text is cheap to count exactly.
 _MAX_CHARACTERS_PER_TOKEN = 32
@@ -26,7 +28,8 @@ _ALWAYS_TOKENIZED_CHARACTERS = 200_000
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Config, checkpoint: Checkpoint) -> None:
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer, config.chat_template)
+        kind = TekkenChat if isinstance(tokenizer, TekkenTokenizer) else ChatTemplate
+        self.template: ChatTemplate | TekkenChat = kind(tokenizer, config.chat_template)
         self.dialect = Dialect(tokenizer, self.template, config)
         self.context = config.max_seq_len_override or checkpoint.spec.max_positions
         self.vocab_size = checkpoint.spec.vocab_size
@@ -41,10 +44,20 @@ class Encoder:
         given = submission.prompt
         if isinstance(given, Chat) and given.tools:
             check_offer(given.tools)
+        if isinstance(given, Chat) and isinstance(self.template, TekkenChat):  # it tokenizes as it renders
+            self._check_characters(len(str(given)), field)
         text = self.template.render(given) if isinstance(given, Chat) else given
         prompt = text if isinstance(text, list) else self._token_ids(text, submission)
         if not prompt:
             raise RequestError(f"{field} is empty: it must give at least one token", field)
+        # The scheduler would get a copy for each choice. A single one is left to it, since only it knows
+        # whether the KV cache has capped the context.
+        if len(submission.ids) > 1 and len(prompt) + (params.max_tokens != 0) > self.context:
+            raise RequestError(
+                f"{field} has {len(prompt)} tokens, but the context length is {self.context} tokens, "
+                "and the output needs at least one of them",
+                field,
+            )
         self._check_ids(prompt, field)
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias, "logit_bias")
@@ -85,11 +98,7 @@ class Encoder:
 
     def _token_ids(self, text: str, submission: Submission) -> list[int]:
         prompt, field = submission.prompt, submission.prompt_field
-        if len(text) > max(_ALWAYS_TOKENIZED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context):
-            raise RequestError(
-                f"{field} has {len(text)} characters, far beyond the context of {self.context} tokens",
-                field,
-            )
+        self._check_characters(len(text), field)
         add_special = submission.add_special_tokens
         add_special = isinstance(prompt, str) if add_special is None else add_special
         try:
@@ -101,6 +110,12 @@ class Encoder:
         if doubled and self.tokenizer.num_special_tokens_to_add():
             return ids[1:]
         return ids
+
+    def _check_characters(self, count: int, field: str) -> None:
+        if count > max(_ALWAYS_TOKENIZED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * self.context):
+            raise RequestError(
+                f"{field} has {count} characters, far beyond the context of {self.context} tokens", field
+            )
 
     def _check_ids(self, token_ids: Collection[int], field: str) -> None:
         try:

@@ -16,7 +16,7 @@ from minisgl.transport import Inbox, Outbox
 
 
 def main(orders: Orders) -> None:
-    tokenizer = load_tokenizer(orders.checkpoint.folder, orders.socket_folder)
+    tokenizer = load_tokenizer(orders.checkpoint, orders.socket_folder)
     encoder, detokenizer = Encoder(tokenizer, orders.config, orders.checkpoint), Detokenizer(tokenizer)
     gc.freeze()  # a collection that walked all of transformers would stall every stream
     if orders.role == "tokenizer":

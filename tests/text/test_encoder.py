@@ -39,6 +39,15 @@ def test_bos_is_never_doubled_by_us(tiny_llama, prompt, add_special_tokens, coun
     assert request.prompt.count(BOS) == count
 
 
+def test_a_long_prompt_is_refused_before_each_choice_gets_a_copy(tiny_llama):
+    config = Config(str(tiny_llama))
+    encoder = Encoder(byte_tokenizer(), config, open_checkpoint(config))
+    assert len(encoder.encode(Submission([5] * 511, SamplingParams(), ids=[0, 1]))) == 2
+    assert len(encoder.encode(Submission([5] * 512, SamplingParams(max_tokens=0), ids=[0, 1]))) == 2
+    with pytest.raises(RequestError, match="prompt has 512 tokens, but the context length is 512 tokens"):
+        encoder.encode(Submission([5] * 512, SamplingParams(), ids=[0, 1]))
+
+
 def test_developer_becomes_system_unless_the_template_knows_it():
     messages = [{"role": "developer", "content": "Be brief"}]
     assert render(messages) == "<s>[system]Be brief\n[assistant]"

@@ -1,0 +1,67 @@
+"""Mistral's own files: what params.json says, and how consolidated.safetensors differs from transformers'."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from minisgl.core import StartupError
+from minisgl.core.model_spec import ModelSpec
+from minisgl.models.families import model_spec
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+
+# With any of these, the tensors might fit and yet the network is another.
+_UNSUPPORTED = (
+    "moe",
+    "quantization",
+    "quantization_config",
+    "yarn",
+    "llama_4_scaling",
+    "use_scaled_rope",
+    "ragged_attention",
+    "kv_lora_rank",
+)
+_RENAMES = (
+    ("model.embed_tokens", "tok_embeddings"),
+    ("lm_head", "output"),
+    ("model.", ""),
+    ("input_layernorm", "attention_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    *((f"self_attn.{letter}_proj", f"attention.w{letter}") for letter in "qkvo"),
+    ("mlp.gate_proj", "feed_forward.w1"),
+    ("mlp.down_proj", "feed_forward.w2"),
+    ("mlp.up_proj", "feed_forward.w3"),
+)
+
+
+class _Params(msgspec.Struct):
+    """Under transformers' names."""
+
+    vocab_size: _Count
+    hidden_size: _Count = msgspec.field(name="dim")
+    intermediate_size: _Count = msgspec.field(name="hidden_dim")
+    num_hidden_layers: _Count = msgspec.field(name="n_layers")
+    num_attention_heads: _Count = msgspec.field(name="n_heads")
+    num_key_value_heads: _Count = msgspec.field(name="n_kv_heads")
+    rms_norm_eps: float = msgspec.field(name="norm_eps")
+    tie_word_embeddings: bool = msgspec.field(name="tied_embeddings", default=False)
+    head_dim: _Count | None = None
+    rope_theta: float = 1e6
+    sliding_window: _Count | None = None
+    max_position_embeddings: _Count = 32768  # many files don't say, and all the models reach this
+
+
+def spec_of_params(params: dict[str, Any]) -> ModelSpec:
+    if found := [key for key in _UNSUPPORTED if params.get(key)]:
+        raise StartupError(f"params.json: {found[0]} is not supported; only plain, dense models load from it")
+    given = {key: value for key, value in params.items() if value is not None}
+    try:
+        config = msgspec.structs.asdict(msgspec.convert(given, _Params, strict=False))
+        return model_spec(config | {"architectures": ["MistralForCausalLM"], "dtype": "bfloat16"})
+    except (msgspec.ValidationError, StartupError) as error:
+        raise StartupError(f"params.json: {str(error).removeprefix('config.json: ')}") from None
+
+
+def for_consolidated_weights(spec: ModelSpec) -> ModelSpec:
+    """transformers' copy of the same model has Q and K reordered, so the pairing goes with the weights."""
+    return msgspec.structs.replace(spec, rope_adjacent=True, renames=_RENAMES)
