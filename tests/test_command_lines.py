@@ -3,7 +3,6 @@
 import json
 import shlex
 
-import openai
 import pytest
 
 from minisgl.config import Config
@@ -12,6 +11,7 @@ from minisgl.text.tokenizer import load_tokenizer
 from tests.checkpoints import GLM, MINIMAX, write_checkpoint
 from tests.mistral_files import write_mistral_files
 from tests.quantising import quantise_checkpoint
+from tests.server.test_openai_sdk import connect
 from tests.servers import Server
 from tests.typed_lines import LINES
 
@@ -96,7 +96,7 @@ def test_it_starts_and_chats_and_reads_the_models_format(tmp_path, name):
     server.command[3:] = shlex.split(LINES[name].format(path=shlex.quote(str(folder)), ranks=1))
     server.env["PYTHONPATH"] += f":{tmp_path}"
     with server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        client = connect(server)
         [model] = client.models.list().data
 
         def chat(**fields):

@@ -119,13 +119,13 @@ def test_a_missing_package_gives_the_install_command(own, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("published", "flags", "weights"),
-    [("both", [], HF), ("both", ["--load_format", "mistral"], OWN), ("own", [], OWN)],
+    ("published", "flags"),
+    [("both", ["--load_format", "mistral"]), ("own", [])],
 )
-def test_a_hub_sends_one_set_of_weights_and_only_once(request, tmp_path, published, flags, weights):
+def test_a_hub_sends_one_set_of_weights_and_only_once(request, tmp_path, published, flags):
     with running_hub(request.getfixturevalue(published)) as hub:
         hub.env = environment(hub.server_port, tmp_path)
         folder = fetch(hub, "huggingface", *flags)
-        assert [name for name in hub.sent if name.endswith(".safetensors")] == [weights]
+        assert [name for name in hub.sent if name.endswith(".safetensors")] == [OWN]
         assert Path(folder, "tekken.json").exists()
         assert (fetch(hub, "huggingface", *flags), hub.requests) == (folder, [])

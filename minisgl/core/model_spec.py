@@ -108,3 +108,4 @@ class Checkpoint(Struct, frozen=True):
     sampling_defaults: dict[str, Any]
     tekken: bool = False  # the tokenizer is Mistral's tekken.json
     trust_tokenizer_code: bool = False
+    draft: "Checkpoint | None" = None

@@ -43,7 +43,9 @@ def test_a_long_prompt_is_refused_before_each_choice_gets_a_copy(tiny_llama):
     config = Config(str(tiny_llama))
     encoder = Encoder(byte_tokenizer(), config, open_checkpoint(config))
     assert len(encoder.encode(Submission([5] * 511, SamplingParams(), ids=[0, 1]))) == 2
-    assert len(encoder.encode(Submission([5] * 512, SamplingParams(max_tokens=0), ids=[0, 1]))) == 2
+    assert (
+        len(encoder.encode(Submission([5] * 512, SamplingParams(max_tokens=0, echo=True), ids=[0, 1]))) == 2
+    )
     with pytest.raises(RequestError, match="prompt has 512 tokens, but the context length is 512 tokens"):
         encoder.encode(Submission([5] * 512, SamplingParams(), ids=[0, 1]))
 
