@@ -50,7 +50,7 @@ if sys.orig_argv[-1] == "worker":
             if slot in joins and joins[slot].params.seed == {seed}:
                 at = min(plan.lengths[row] - joins[slot].num_prompt_tokens, len(script) - 1)
                 logits[row, script[at]] += 100
-        sample(sampler, logits, plan, *rest)
+        return sample(sampler, logits, plan, *rest)
     Worker.submit, Sampler.sample = noting_submit, scripted_sample
 """
 
