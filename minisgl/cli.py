@@ -72,8 +72,6 @@ def parse_flags(arguments: Sequence[str]) -> Config:
         raise StartupError("--model-path is required: a local folder or a hub id")
     if given.get("shell"):
         given = {"cuda_graph_max_bs": 1, "max_running_requests": 1} | given
-    if given.get("load_format") == "dummy":
-        given["dummy_weight"] = True
     config = Config(**given)
     for name in ignored:
         logger.info("Ignoring %s: %s", name, IGNORED[name])

@@ -194,6 +194,8 @@ class Config:
             flag, value = field.metadata["flag"], getattr(self, field.name)
             if not flag.allows(value) and not (value is None and field.default is None):
                 raise StartupError(f"{flag_name(field.name)} takes {flag.accepts}; got {value!r}")
+        if self.load_format == "dummy":
+            object.__setattr__(self, "dummy_weight", True)
         names = self.attention_backend.split(",")
         if len(names) > 2 or not all(name.strip() in ATTENTION_BACKENDS for name in names):
             raise StartupError(

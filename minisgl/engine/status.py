@@ -54,10 +54,12 @@ class StatusReport:
     def _log(self, seconds: float) -> None:
         """A line while there is work, and one more when it has ended."""
         status, totals, before = self.status, self.scheduler.totals, self.logged_totals
+        proposed = totals.proposed_tokens - before.proposed_tokens
+        accepted = totals.accepted_tokens - before.accepted_tokens
         if totals != before or not (self.was_idle and self.scheduler.is_idle):
             logger.info(
                 "running %d, waiting %d, %.1f tokens/s out, %.1f in, cache hit rate %.0f%%, "
-                "KV in use %d of %d tokens, preemptions %d",
+                "KV in use %d of %d tokens, preemptions %d%s",
                 status.num_running,
                 status.num_waiting,
                 (totals.output_tokens - before.output_tokens) / seconds,
@@ -66,6 +68,7 @@ class StatusReport:
                 status.kv_tokens_in_use,
                 status.kv_tokens,
                 totals.preemptions,
+                f", accepted {accepted} of {proposed} proposed tokens" if proposed else "",
             )
         self.logged += seconds
         self.logged_totals, self.was_idle = copy.copy(totals), self.scheduler.is_idle

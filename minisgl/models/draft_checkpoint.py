@@ -7,7 +7,7 @@ from typing import Any
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
-from minisgl.models.folder import TOKENIZER_FILES, read_json
+from minisgl.models.folder import TEKKEN, TOKENIZER_FILES, read_json
 
 _FLAG = "--speculative-draft-model-path"
 
@@ -24,6 +24,9 @@ def draft_config(config: Config) -> Config | None:
         tensor_parallel_size=1,
         gpu_ids=None,
         quantization=None,
+        config_format="auto",
+        load_format="auto",
+        tokenizer_mode="auto",
     )
 
 
@@ -36,7 +39,7 @@ def check_sizes(target: ModelSpec, draft: ModelSpec) -> None:
 
 def check_tokens(target: Checkpoint, draft: Checkpoint) -> None:
     check_sizes(target.spec, draft.spec)
-    for name in TOKENIZER_FILES:
+    for name in (*TOKENIZER_FILES, TEKKEN):
         paths = [Path(checkpoint.folder, name) for checkpoint in (target, draft)]
         if all(path.exists() for path in paths):
             if _tokens(paths[0]) != _tokens(paths[1]):

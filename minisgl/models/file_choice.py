@@ -33,7 +33,7 @@ def tokenizer_file(folder: Path, config: Config) -> str | None:
 
 def weight_sets(folder: Path, config: Config) -> dict[str, list[str]]:
     """Each set's files, by the name that it has when it is not sharded. The best set comes first."""
-    if config.dummy_weight or config.load_format == "dummy":
+    if config.dummy_weight:
         return {SINGLE_FILE: []}
     is_unambiguous = config.load_format == "auto" and not (folder / PARAMS).exists()
     names = _candidates("hf" if is_unambiguous else config.load_format, (SINGLE_FILE,), CONSOLIDATED, config)

@@ -88,6 +88,8 @@ class _SchedulerCollector(Collector):
             ("output_tokens", "Tokens generated.", totals.output_tokens),
             ("steps", "Forward passes.", totals.steps),
             ("preemptions", "Times that a sequence gave up its KV to others.", totals.preemptions),
+            ("proposed_tokens", "Tokens that speculation proposed.", totals.proposed_tokens),
+            ("accepted_tokens", "Proposed tokens that were right.", totals.accepted_tokens),
             ("worker_restarts", "Times that the workers were replaced.", status.worker_restarts),
         ):
             yield CounterMetricFamily(f"minisgl_{name}", meaning, value)

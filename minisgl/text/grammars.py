@@ -112,7 +112,10 @@ class GrammarWriter:
 
 def _arguments(tool: Tool) -> dict[str, Any]:
     """A function takes no arguments but those that it names, unless it says so."""
-    is_closed = "properties" in tool.parameters or not tool.parameters
+    named, required = tool.parameters.get("properties"), tool.parameters.get("required")
+    is_closed = isinstance(named, dict) or not tool.parameters
+    if isinstance(named, dict) and isinstance(required, list):  # people require what they forgot to describe
+        is_closed = all(isinstance(name, str) and name in named for name in required)
     return ({"additionalProperties": False} if is_closed else {}) | tool.parameters | {"type": "object"}
 
 
