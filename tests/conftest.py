@@ -1,7 +1,10 @@
+import importlib.util
 import os
 
 import pytest
 import torch
+
+from tests.interpreter import speed_up
 
 # Tiny models gain nothing from more threads, and on a busy machine they wait for each other.
 torch.set_num_threads(1)
@@ -34,3 +37,12 @@ def exact_fp8_rounding(monkeypatch):
         return saturate(torch.tensor(numbers), FP8).view(torch.uint8).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", exactly)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """With a GPU or without Triton, this does nothing."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+            speed_up(monkeypatch)
+        yield
