@@ -21,6 +21,7 @@ UNWANTED = ("consolidated.safetensors", "pytorch_model.bin", "trainer_state.json
 # The clients read their settings when they are imported.
 OPEN = """
 import sys
+sys.modules["torch"] = None  # ModelScope would spend seconds on importing it; the servers below let it
 from minisgl.cli import parse_flags
 from minisgl.core import StartupError
 from minisgl.models.checkpoint import open_checkpoint
