@@ -54,8 +54,8 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
         loop.add_signal_handler(signal.SIGINT, client.stop, SHUTTING_DOWN)
         loop.add_signal_handler(signal.SIGTERM, terminate)
         for role, module, count in (
-            ("detokenizer", "minisgl.text.process", 1),
-            ("tokenizer", "minisgl.text.process", config.num_tokenizer),
+            ("detokenizer", "minisgl.text", 1),
+            ("tokenizer", "minisgl.text", config.num_tokenizer),
             ("scheduler", "minisgl.engine.process", 1),
         ):
             for index in range(count):

@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import closing
 
-from minisgl.child import Orders, run_as_child
+from minisgl.child import Orders
 from minisgl.core import RequestError
 from minisgl.core.messages import (
     Admitted,
@@ -88,7 +88,3 @@ def _detokenize_forever(detokenizer: Detokenizer, folder: str) -> None:
                     for one in events
                 ]
             )
-
-
-if __name__ == "__main__":
-    run_as_child(main)

@@ -128,16 +128,17 @@ def test_while_loading_health_fails_and_requests_wait(tiny_llama):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
-def test_the_running_frontend_and_scheduler_have_no_torch(server):
+def test_only_the_running_worker_has_torch(server):
     def has_torch(process):
         return any("libtorch" in mapped.path for mapped in process.memory_maps())
 
     processes = [
         psutil.Process(server.process.pid),
         *server.children("scheduler"),
+        *server.children("detokenizer"),
         *server.children("worker"),
     ]
-    assert [has_torch(process) for process in processes] == [False, False, True]
+    assert [has_torch(process) for process in processes] == [False, False, False, True]
 
 
 def test_the_frontend_and_the_scheduler_import_no_torch_or_transformers():
