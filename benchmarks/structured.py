@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 
 _STREAMS, _TOKENS, _REPEATS = 16, 256, 3
-_PERSON = {
+_PERSON: dict[str, Any] = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 40},
@@ -21,8 +21,17 @@ _PERSON = {
     "required": ["name", "age", "role", "tags"],
     "additionalProperties": False,
 }
-# Too long to end within the tokens allowed.
-_SCHEMA = {"type": "array", "items": _PERSON, "minItems": 100}
+# Random weights seldom end a string of free length, where masks are cheapest. With bounds, they must go
+# through all the structure. Both lists are too long to end within the tokens allowed.
+_FREE_STRINGS = {"name": {"type": "string"}, "tags": {"type": "array", "items": {"type": "string"}}}
+_SCHEMAS = {
+    name: {
+        "type": "array",
+        "items": _PERSON | {"properties": _PERSON["properties"] | changes},
+        "minItems": 100,
+    }
+    for name, changes in (("free strings", _FREE_STRINGS), ("bounded strings", {}))
+}
 
 
 async def _tokens_per_second(session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> float:
@@ -39,25 +48,28 @@ async def _tokens_per_second(session: aiohttp.ClientSession, url: str, fields: d
     return _STREAMS * _TOKENS / (time.perf_counter() - start)
 
 
-async def _compare(url: str) -> dict[str, float]:
-    schema = {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _SCHEMA}}
-    }
-    figures = {}
+async def _compare(url: str) -> None:
+    cases: dict[str, dict[str, Any]] = {"no schema": {"ignore_eos": True}}
+    for name, schema in _SCHEMAS.items():
+        cases[name] = {
+            "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": schema}}
+        }
+    speeds: list[float] = []
     async with aiohttp.ClientSession() as session:
-        for name, fields in (("free", {"ignore_eos": True}), ("schema", schema)):
-            first, *others = [await _tokens_per_second(session, url, fields) for _ in range(1 + _REPEATS)]
-            figures |= {
-                f"{name}_first_tok/s": round(first),
-                f"{name}_tok/s": round(statistics.median(others)),
-            }
-    return figures | {"kept": round(figures["schema_tok/s"] / figures["free_tok/s"], 3)}
+        for name, fields in cases.items():
+            _, *warm = [await _tokens_per_second(session, url, fields) for _ in range(1 + _REPEATS)]
+            speeds.append(statistics.median(warm))
+            print(
+                json.dumps(
+                    {"case": name, "tok/s": round(speeds[-1]), "kept": round(speeds[-1] / speeds[0], 3)}
+                )
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.structured", description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:1919")
-    print(json.dumps(asyncio.run(_compare(parser.parse_args().url))))
+    asyncio.run(_compare(parser.parse_args().url))
 
 
 if __name__ == "__main__":

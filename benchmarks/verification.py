@@ -16,15 +16,15 @@ def compare(llm: LLM) -> dict[str, float]:
     """The model is made to repeat itself, so every proposal stands, and the host's wait is in the time."""
     assert llm._engine and llm._engine.speculation
     speculation = llm._engine.speculation
-    totals, figures = llm._engine.scheduler.totals, {}
-    for proposed in (0, 4, 0, 4):  # the first two warm up
+    totals, depth, times = llm._engine.scheduler.totals, llm._engine.depth, {}
+    cases = {"plain": (0, depth), "plain_without_overlap": (0, 1), "verifying": (4, depth)}
+    for name, (proposed, llm._engine.depth) in cases.items():
         speculation.capacity = replace(speculation.capacity, max_proposals=proposed)
-        steps, start = totals.steps, time.perf_counter()
-        llm.generate([[1] * 128], SamplingParams(logit_bias={1: 100}, max_tokens=512))
-        steps = totals.steps - steps
-        figures[f"ms_with_{proposed}"] = round(1000 * (time.perf_counter() - start) / steps, 3)
-        figures[f"steps_with_{proposed}"] = steps
-    return figures | {"ratio": round(figures["ms_with_4"] / figures["ms_with_0"], 3)}
+        for count in (32, 512):  # the first warms up
+            steps, start = totals.steps, time.perf_counter()
+            llm.generate([[1] * 128], SamplingParams(logit_bias={1: 100}, max_tokens=count))
+            times[f"{name}_ms"] = round(1000 * (time.perf_counter() - start) / (totals.steps - steps), 3)
+    return times | {"ratio": round(times["verifying_ms"] / times["plain_ms"], 3)}
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def replayed(monkeypatch):
     )
     monkeypatch.setattr(network, "graph_sizes", lambda capacity, _, mixed: sizes_for(capacity, 4, mixed))
     monkeypatch.setattr(network, "prepack", lambda model: None)
-    monkeypatch.setattr(graphs, "_Capturer", lambda: lambda launch: launch)
+    monkeypatch.setattr(graphs, "_Capturer", lambda _: lambda launch: launch)
     monkeypatch.setattr(
         graphs.StepGraph, "load", lambda graph, plan: steps.append((graph.size, plan)) or load(graph, plan)
     )

@@ -37,7 +37,6 @@ def _one_fp8_row(
     GROUP: tl.constexpr,
     LINES: tl.constexpr,
     DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """A thread takes runs of eight columns, as it does of the inputs, and scales each run's sum once."""
     lines = weight_lines(tl.program_id(0), N, GATED, LINES)[:, None]
@@ -49,8 +48,6 @@ def _one_fp8_row(
     tile_scales = tl.load(scales + tl.minimum(groups, K // GROUP - 1))
     if norm is not None:
         gains = tl.load(norm + depth, depth < K, other=0.0)
-    if AHEAD > DEPTH and K > DEPTH:
-        prefetch(weight + tl.minimum(DEPTH + tl.arange(0, AHEAD // 128)[None, :] * 128, K - 1))
     wait_for_inputs()
     acc, squares = tl.zeros((LINES, DEPTH // 8), tl.float32), tl.zeros((1, DEPTH), tl.float32)
     for first in tl.static_range(0, K, DEPTH):
@@ -148,7 +145,7 @@ def fp8_linear(
     options = {"num_warps": tiling.warps, "launch_pdl": card.starts_early}
     if tiling.rows == 1:
         _one_fp8_row[grid](
-            *(inputs, *weight[:2], bias, out, *(norm or (None, 0)), *constants, tiling.depth, tiling.ahead),
+            *(inputs, *weight[:2], bias, out, *(norm or (None, 0)), *constants, tiling.depth),
             **options,
         )
     else:

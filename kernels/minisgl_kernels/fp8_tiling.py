@@ -11,7 +11,11 @@ INVARIANT_TILING = Tiling(64, 64, 128, stages=5)
 @functools.cache
 def choose_tiling(rows: int, lines: int, depth: int, card: Card) -> Tiling:
     if rows == 1:
-        return Tiling(1, 8, 2048, ahead=4096, warps=8) if depth > 8192 else Tiling(1, 4, 1024)
+        return (
+            Tiling(1, 4, 4096, warps=8)
+            if depth % 4096 == 0
+            else Tiling(1, 4, 2048 if depth % 2048 == 0 else 1024)
+        )
     waves = _waves(rows, lines, card)
     if waves > 2 or not card.has_large_tiles:
         return Tiling(64, 128, 128, stages=3)

@@ -60,7 +60,7 @@ def invariant_tiling(rows: int, lines: int, item_bytes: int, card: Card) -> Tili
     if outputs <= 64 * 64 or rows <= 64:
         return Tiling(64, 64, 128, stages=5, ahead=512)
     if outputs <= 128 * 64:
-        return Tiling(64, 128, 128, stages=4, ahead=512)
+        return Tiling(64, 128, 128, stages=4) if 0 < rows % 128 <= 64 else Tiling(128, 64, 128, stages=4)
     if outputs <= 128 * 128 or rows <= 256:
-        return Tiling(128, 128, 64, stages=5, warps=8)
+        return Tiling(128, 128, 64, stages=6, warps=8)
     return Tiling(128, 256, 64, stages=4, warps=8)

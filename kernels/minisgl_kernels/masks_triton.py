@@ -5,7 +5,7 @@ from torch import Tensor
 _BLOCK = 2048
 
 
-@triton.jit
+@triton.jit(do_not_specialize=("rows",))
 def _apply_masks(
     logits: tl.tensor, rows: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 
@@ -14,6 +15,7 @@ from minisgl.worker.sampler import Sampler
 
 Replay = Callable[[], None]
 
+_CUTS = (2, 10)  # layers: each part runs for as long as the next takes to launch
 _PREFILL_ROWS = 32  # a step with more prompts than this is launched kernel by kernel
 _BARE_PREFILL_TOKENS = 256  # up to here, idle decode kernels would be a noticeable part of a lone prompt
 
@@ -62,10 +64,14 @@ class StepGraph:
 
 
 class StepGraphs:
-    def __init__(self, runner: Runner, sampler: Sampler, sizes: list[StepSize]) -> None:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, sizes: list[StepSize], in_parts: bool = False
+    ) -> None:
+        """A graph starts only once all of it is launched. Where steps can't overlap, parts start sooner."""
+        cuts = [block for index, block in enumerate(runner.model.blocks) if in_parts and index in _CUTS]
         self.graphs: list[StepGraph] = []
         if sizes:
-            capture = _Capturer()
+            capture = _Capturer(cuts)
             # Largest first: the others then fit in the memory that it took.
             for size in progress(sizes[::-1], "Capturing CUDA graphs"):
                 self.graphs.insert(0, StepGraph(runner, sampler, size, capture))
@@ -80,15 +86,34 @@ class StepGraphs:
 
 
 class _Capturer:
-    def __init__(self) -> None:
+    def __init__(self, cuts: list[torch.nn.Module]) -> None:
+        self.cuts = cuts
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, launch: Replay) -> Replay:
         launch()  # compiles what it needs, which a capture can't
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream):
+        graphs = [torch.cuda.CUDAGraph()]
+
+        def cut(*_: object) -> None:
+            graphs[-1].capture_end()
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(self.pool)
+
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with ExitStack() as cleanup:
+            cleanup.enter_context(torch.cuda.stream(self.stream))
+            for layer in self.cuts:
+                cleanup.enter_context(layer.register_forward_pre_hook(cut))
+            graphs[0].capture_begin(self.pool)
             launch()
-        return graph.replay
+            graphs[-1].capture_end()
+
+        def replay() -> None:
+            for graph in graphs:
+                graph.replay()
+
+        return replay
 
 
 def _up_to(limit: int, *sizes: int) -> list[int]:

@@ -51,7 +51,7 @@ class Network:
         capturable = decode.works_in_graphs and (placement.fused_moe or not spec.experts)
         mixed = prefill.plans_on_device and decode.plans_on_device
         sizes = graph_sizes(capacity, max_rows if capturable else 0, mixed)
-        self.graphs = StepGraphs(self.runner, self.sampler, sizes)
+        self.graphs = StepGraphs(self.runner, self.sampler, sizes, in_parts=bool(capacity.max_proposals))
 
     def load(self, plan: StepPlan) -> tuple[Step, StepGraph | None]:
         """Put the plan's rows on the device, for a graph if one holds them."""

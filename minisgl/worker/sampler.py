@@ -85,8 +85,9 @@ class Sampler:
                 apply_penalties(logits[:count], slots, self.settings, self.token_counts)
         self.add_biases(logits, host_slots, plan.lengths)
         if masks and masks.rows:
-            bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.rows), -1)
-            apply_masks(logits, upload(masks.rows, self.device), upload(bits, self.device))
+            both = np.concatenate([np.frombuffer(masks.bits, np.int32), masks.rows], dtype=np.int32)
+            bits, rows = upload(both, self.device).tensor_split([-len(masks.rows)])
+            apply_masks(logits, rows, bits.view(len(rows), -1))
         if draw:
             draw()
         else:
