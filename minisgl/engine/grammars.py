@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
@@ -18,7 +17,7 @@ from minisgl.core.plan import Masks
 from minisgl.engine.grammar_trial import try_compiling
 
 _CACHED_GRAMMARS = 64
-_COMPILING_THREADS, _MASKING_THREADS = 2, 4
+_COMPILING_THREADS = 2
 
 
 class Grammars:
@@ -80,22 +79,15 @@ class Grammars:
     def masks(self, requests: dict[int, int]) -> tuple[Masks, list[Failed]]:
         """`requests` has the id for each row. Those whose grammar can't go on are returned as failed."""
         rows = [row for row, request_id in requests.items() if request_id in self.matchers]
-        if not rows:
-            return Masks([], b""), []
-        assert isinstance(self.tokenizer, LLTokenizer)
         entries = [self.matchers[requests[row]] for row in rows]
-        bits = allocate_token_bitmask(len(rows), self.tokenizer.vocab_size)
-        fill_next_token_bitmask_par(self._executor, [(m, i) for i, (m, _) in enumerate(entries)], bits)
+        # In turn: most masks take microseconds, which is less than it takes to wake another thread.
+        bits = b"".join(matcher.compute_bitmask() for matcher, _ in entries)
         failures = [
             Failed(requests[row], f"{field} can't be followed any further: {_reason(matcher)}", field)
             for row, (matcher, field) in zip(rows, entries, strict=True)
             if matcher.is_error()
         ]
-        return Masks(rows, bits.tobytes()), failures
-
-    @functools.cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor(_MASKING_THREADS)
+        return Masks(rows, bits), failures
 
 
 def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:

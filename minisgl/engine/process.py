@@ -52,13 +52,18 @@ class SchedulerProcess:
             if not engine.scheduler.in_flight:
                 last_step = time.monotonic()
             self._send(engine.launch())
-            if self.workers.wait(
-                _POLL_SECONDS_WHILE_COMPILING if engine.grammars.compiling else _POLL_SECONDS
-            ):
+            if self.workers.wait(self._patience()):
                 self._send(engine.commit())
                 self.restarts_in_a_row, last_step = 0, time.monotonic()
             elif engine.scheduler.in_flight and time.monotonic() - last_step > self.config.step_timeout:
                 raise EngineError(f"a step took longer than --step-timeout {self.config.step_timeout:g}")
+
+    def _patience(self) -> float:
+        """Masks must make their round trip within one forward pass, which on a GPU allows no sleep."""
+        grammars, on_gpu = self.engine.grammars, self.workers.ready.chosen_flags["device"] == "cuda"
+        if grammars.matchers and on_gpu:
+            return 0
+        return _POLL_SECONDS_WHILE_COMPILING if grammars.compiling else _POLL_SECONDS
 
     def _recover(self, crash: EngineError | StartupError) -> None:
         self._send(culprits := self.engine.crashed())

@@ -47,7 +47,7 @@ def _serve(worker: Worker, orders: Orders) -> None:
         # While the device is busy this spins, because either a plan or a result may come first.
         if worker.has_result():
             report(worker.collect())
-        elif not worker.in_flight or inbox.poll():
+        elif not worker.is_busy() or inbox.poll():
             message = inbox.receive()
             for other in others:
                 other.send(message)

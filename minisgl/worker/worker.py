@@ -84,11 +84,13 @@ class Worker:
             Network(drafts[0], capacity, tables.for_draft(), self.sampler, self.logits) if drafts else None
         )
         self.in_flight: deque[_Launched] = deque()
+        self._awaits_masks = False
         self._warm_up()
         group.smallest(0)  # no rank is ready until all are
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:
+        self._awaits_masks = plan.awaits_masks
         with self._on_our_gpu():
             self._forwarded = self._forward(plan)
             if not plan.awaits_masks:
@@ -96,8 +98,13 @@ class Worker:
 
     @torch.inference_mode()
     def submit_masks(self, masks: Masks) -> None:
+        self._awaits_masks = False
         with self._on_our_gpu():
             self._sample(self._forwarded, masks)
+
+    def is_busy(self) -> bool:
+        """Whether a GPU has a step under way."""
+        return bool(self.in_flight) or (self._awaits_masks and self.device.type == "cuda")
 
     def has_result(self) -> bool:
         """Whether `collect` would return at once."""
@@ -115,6 +122,7 @@ class Worker:
         )
 
     def drain(self) -> None:
+        self._awaits_masks = False
         while self.in_flight:
             self.collect()
 
