@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -21,18 +21,17 @@ from tqdm import tqdm
 from minisgl.config import Config
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.completion import Completion
-from minisgl.core.logprob import Logprob
 from minisgl.core.messages import (
     Abort,
     Admitted,
     Chat,
     Failed,
-    FinishReason,
     Prompt,
     Rejected,
     Request,
     Submission,
 )
+from minisgl.core.output import Output, output_of
 from minisgl.core.tools import tool_offer
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
@@ -55,25 +54,6 @@ _MINI_SGLANG_KEYWORDS = MappingProxyType(
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[dict[str, Any]]
-
-
-class TokenLogprob(TypedDict):
-    token_id: int
-    logprob: float | None  # None for a prompt's first token
-    top_logprobs: dict[int, float]  # the likeliest tokens in its place, best first
-
-
-class Output(TypedDict):
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    prompt_tokens: int
-    cached_tokens: int
-    logprobs: NotRequired[list[TokenLogprob]]
-    prompt_logprobs: NotRequired[list[TokenLogprob]]
-    reasoning: NotRequired[str]
-    tool_calls: NotRequired[list[dict[str, Any]]]  # as OpenAI spells them, fit to go back into a chat
-    error: NotRequired[str]  # why it ended with "abort"
 
 
 class LLM:
@@ -174,7 +154,7 @@ class LLM:
                 raise
             finally:
                 gc.unfreeze()
-        return [_output(*pair) for pair in zip(completions, requests, strict=True)]
+        return [output_of(*pair) for pair in zip(completions, requests, strict=True)]
 
     def _complete(self, engine: Engine, requests: list[Request]) -> list[Completion]:
         completions = {request.id: Completion() for request in requests}
@@ -199,35 +179,6 @@ class LLM:
                         if event.finish_reason:
                             bar.update()
         return list(completions.values())
-
-
-def _output(completion: Completion, request: Request) -> Output:
-    output = Output(
-        text=completion.text,
-        token_ids=completion.token_ids,
-        finish_reason=completion.finish_reason,
-        prompt_tokens=completion.num_prompt_tokens,
-        cached_tokens=completion.num_cached_tokens,
-    )
-    if request.params.logprobs is not None:
-        output["logprobs"] = list(map(_token_logprob, completion.logprobs))
-    if request.params.prompt_logprobs is not None:
-        output["prompt_logprobs"] = list(map(_token_logprob, completion.prompt_logprobs))
-    if completion.reasoning:
-        output["reasoning"] = completion.reasoning
-    if completion.tool_calls:
-        output["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in completion.tool_calls
-        ]
-    if completion.error:
-        output["error"] = completion.error
-    return output
-
-
-def _token_logprob(entry: Logprob) -> TokenLogprob:
-    top = dict(zip(entry.top_ids, entry.top_logprobs, strict=True))
-    return TokenLogprob(token_id=entry.token_id, logprob=entry.logprob, top_logprobs=top)
 
 
 def _config(keywords: dict[str, Any]) -> Config:

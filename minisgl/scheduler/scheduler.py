@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
-from minisgl.core.plan import NEWEST, Capacity, Join, PageWrite, ScoredChunk, StepPlan, StepResult
+from minisgl.core.plan import NEWEST, Capacity, Join, StepPlan, StepResult
 from minisgl.scheduler import quarantine
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
@@ -59,7 +59,7 @@ class Scheduler:
         for lease in list(self.running.values()):
             if lease.decoding and not lease.released and self._make_room_to_decode(lease):
                 leases.append(lease)
-                _write_row(plan, lease, 1)
+                lease.write_row(plan, 1)
                 if proposals:
                     leases += [lease] * self._add_proposals(plan, lease, proposals.get(lease, []))
                 duplicates += self._share_full_pages(lease)
@@ -69,7 +69,7 @@ class Scheduler:
         while budget and (prefilling := self._mid_prompt() or self._admit(plan)):
             count = min(budget, len(prefilling.sequence.tokens) - prefilling.num_planned_tokens)
             leases.append(prefilling)
-            _write_row(plan, prefilling, count)
+            prefilling.write_row(plan, count)
             duplicates += self._share_full_pages(prefilling)
             budget -= count
 
@@ -157,7 +157,7 @@ class Scheduler:
             if not self._make_room_to_decode(lease, spare_pages=len(self.running)):
                 return count
             plan.proposals.append(token)
-            _write_row(plan, lease, 1)
+            lease.write_row(plan, 1)
         return len(tokens)
 
     def _take_back_rejected(self, sampled: list[Lease], result: StepResult, num_proposed: int) -> None:
@@ -262,31 +262,6 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self.waiting.move_to_end(sequence.request.id, last=False)
-
-
-def _write_row(plan: StepPlan, lease: Lease, count: int) -> None:
-    start = lease.num_planned_tokens
-    lease.num_planned_tokens += count
-    plan.slots.append(lease.slot)
-    plan.counts.append(count)
-    plan.lengths.append(lease.num_planned_tokens)
-    if lease.num_sent_pages < len(lease.pages):
-        plan.page_writes.append(
-            PageWrite(lease.slot, lease.num_sent_pages, lease.pages[lease.num_sent_pages :])
-        )
-        lease.num_sent_pages = len(lease.pages)
-    if lease.decoding:
-        plan.num_decodes += 1
-    else:
-        plan.prompt_tokens += lease.sequence.tokens[start : start + count]
-        if lease.prompt_logprobs:
-            request = lease.sequence.request
-            next_tokens, top = request.prompt[start + 1 : start + count + 1], request.params.prompt_logprobs
-            plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top or 0))
-        lease.decoding = lease.num_planned_tokens == len(lease.sequence.tokens)
-    if lease.decoding:
-        plan.num_sampled += 1
-        lease.num_pending_tokens += 1
 
 
 def _output(sequence: Sequence, tokens: list[int], finish_reason: FinishReason | None) -> TokenOutput:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import FinishReason, Request
+from minisgl.core.plan import PageWrite, ScoredChunk, StepPlan
 
 
 class Sequence:
@@ -46,6 +47,34 @@ class Lease:
     decoding: bool = False  # the device holds its next token
     released: bool = False
     prompt_logprobs: list[Logprob] | None = None  # so far, where they are wanted
+
+    def write_row(self, plan: StepPlan, count: int) -> None:
+        """Add its next `count` tokens to the plan."""
+        start = self.num_planned_tokens
+        self.num_planned_tokens += count
+        plan.slots.append(self.slot)
+        plan.counts.append(count)
+        plan.lengths.append(self.num_planned_tokens)
+        if self.num_sent_pages < len(self.pages):
+            plan.page_writes.append(
+                PageWrite(self.slot, self.num_sent_pages, self.pages[self.num_sent_pages :])
+            )
+            self.num_sent_pages = len(self.pages)
+        if self.decoding:
+            plan.num_decodes += 1
+        else:
+            plan.prompt_tokens += self.sequence.tokens[start : start + count]
+            if self.prompt_logprobs:
+                request = self.sequence.request
+                next_tokens, top = (
+                    request.prompt[start + 1 : start + count + 1],
+                    request.params.prompt_logprobs,
+                )
+                plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top or 0))
+            self.decoding = self.num_planned_tokens == len(self.sequence.tokens)
+        if self.decoding:
+            plan.num_sampled += 1
+            self.num_pending_tokens += 1
 
 
 class PlanInFlight(NamedTuple):

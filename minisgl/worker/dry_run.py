@@ -40,9 +40,7 @@ def decide(
         shape = attention_shape(spec, placement, config.max_running_requests + max_proposals(config))
         blueprints.append(Blueprint(spec, files, placement, choose_backends(config, shape)))
     _, _, placement, backends = blueprints[0]
-    return blueprints, plan_memory(
-        config, placement, backends, measure_budget(config, placement), *weightless
-    )
+    return blueprints, plan_memory(config, placement, backends, measure_budget(config, placement), weightless)
 
 
 def plan_without_loading(config: Config, spec: ModelSpec) -> MemoryPlan:

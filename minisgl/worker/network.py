@@ -16,7 +16,6 @@ from minisgl.models.weight_files import WeightFiles
 from minisgl.worker.device import upload
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
-from minisgl.worker.memory import allocate_cache
 from minisgl.worker.runner import Runner, Step
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
@@ -42,7 +41,7 @@ class Network:
         torch.cuda.empty_cache()  # of what quantising needed
         if placement.device.type == "cpu":
             prepack(model)
-        allocate_cache(model, capacity, placement.device)
+        _allocate_cache(model, capacity, placement.device)
         self.runner, self.sampler = Runner(model, tables, backends, logits), sampler
         self.graphs = StepGraphs(self.runner, sampler, [])
 
@@ -66,3 +65,14 @@ class Network:
             graph.forward()
         else:
             self.runner.forward(step)
+
+
+def _allocate_cache(model: Decoder, capacity: Capacity, device: torch.device) -> None:
+    # Left unwritten, a page costs a CPU nothing until it is used. Library kernels may read past a row's end,
+    # where a stray NaN would survive its weight of zero.
+    allocate = torch.zeros if device.type == "cuda" else torch.empty
+    for layer in model.attention_layers():
+        layer.cache = {
+            name: allocate(capacity.num_pages + 1, capacity.page_size, *shape, dtype=dtype, device=device)
+            for name, (shape, dtype) in layer.cache_layout.items()
+        }

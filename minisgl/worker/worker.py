@@ -20,10 +20,10 @@ from minisgl.worker.drafting import run_draft
 from minisgl.worker.dry_run import decide
 from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
-from minisgl.worker.memory import logit_rows
 from minisgl.worker.network import Network
 from minisgl.worker.runner import Step
 from minisgl.worker.sampler import REJECTED, Sampler
+from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.warm_up import warm_up_plans
 from minisgl_kernels.log_softmax import log_softmax
@@ -76,7 +76,7 @@ class Worker:
         logger.info("Memory:\n%s", self.memory)
 
         self.tables = tables = SlotTables(capacity, self.device)
-        rows = logit_rows(capacity.num_slots, capacity.max_proposals)
+        rows = logit_rows(capacity)
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
         self.sampler, self.logprobs = Sampler(tables.newest, vocab_size, rows), OutputLogprobs()
         self.network = Network(main, capacity, tables, self.sampler, self.logits)
