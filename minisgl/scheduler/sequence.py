@@ -66,11 +66,9 @@ class Lease:
             plan.prompt_tokens += self.sequence.tokens[start : start + count]
             if self.prompt_logprobs:
                 request = self.sequence.request
-                next_tokens, top = (
-                    request.prompt[start + 1 : start + count + 1],
-                    request.params.prompt_logprobs,
-                )
-                plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top or 0))
+                next_tokens = request.prompt[start + 1 : start + count + 1]
+                top = request.params.prompt_logprobs or 0
+                plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top))
             self.decoding = self.num_planned_tokens == len(self.sequence.tokens)
         if self.decoding:
             plan.num_sampled += 1
