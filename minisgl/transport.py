@@ -1,15 +1,16 @@
-"""Typed messages between our processes, over ZMQ sockets in a private folder.
+"""Typed messages between our processes, over ZMQ sockets in a private folder or on a `Network`.
 
 Each process binds an inbox, and anyone may connect to it, before or after. Sending never blocks.
 """
 
 import os
 import tempfile
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.auth.thread import ThreadAuthenticator
 
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in about 100 bytes
 
@@ -20,6 +21,56 @@ def make_socket_folder(inside: str | None = None) -> str:
         return tempfile.mkdtemp(prefix="", dir=inside)
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
     return tempfile.mkdtemp(prefix="minisgl-", dir=None if is_short else "/tmp")
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+    @classmethod
+    def make(cls) -> Self:
+        return cls(*zmq.curve_keypair())
+
+    def callback(self, domain: str, client_key: bytes) -> bool:
+        """pyzmq asks this about each client, which has proved by then that it holds that key's secret."""
+        return client_key == self.public
+
+
+class Network:
+    """Stands in for the folder between machines: encrypted TCP, where both ends must hold the same keys."""
+
+    def __init__(self, host: str, keys: KeyPair) -> None:
+        self.host, self.keys = host, keys
+        self.addresses: dict[str, str] = {}  # by name, of the inboxes that we send to
+        self.listeners: dict[str, zmq.Socket] = {}
+        self._context = zmq.Context()  # a context has room for only one authenticator
+        # CURVE alone would let in any client that knows the public key.
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.configure_curve_callback(credentials_provider=keys)
+        self._authenticator.start()
+
+    def listen(self, name: str) -> str:
+        """Takes a free port for the inbox of this name, and returns the address that senders need."""
+        self.listeners[name] = socket = self._socket(zmq.PULL)
+        socket.curve_server = True
+        socket.bind(f"tcp://[{self.host}]:*" if ":" in self.host else f"tcp://{self.host}:*")
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def connect(self, name: str) -> zmq.Socket:
+        socket = self._socket(zmq.PUSH)
+        socket.curve_serverkey = self.keys.public
+        socket.connect(self.addresses[name])
+        return socket
+
+    def close(self) -> None:
+        self._authenticator.stop()
+        self._context.destroy()
+
+    def _socket(self, kind: int) -> zmq.Socket:
+        socket = _unbounded(self._context.socket(kind))
+        socket.curve_publickey, socket.curve_secretkey = self.keys
+        socket.ipv6 = ":" in self.host
+        return socket
 
 
 def _socket(kind: int) -> zmq.Socket:
@@ -33,10 +84,13 @@ def _unbounded(socket: zmq.Socket) -> zmq.Socket:
 
 
 class Outbox:
-    def __init__(self, folder: str, name: str) -> None:
-        self.socket = _socket(zmq.PUSH)
-        self.socket.reconnect_ivl = 10
-        self.socket.connect(f"ipc://{folder}/{name}")
+    def __init__(self, place: str | Network, name: str) -> None:
+        if isinstance(place, Network):
+            self.socket = place.connect(name)
+        else:
+            self.socket = _socket(zmq.PUSH)
+            self.socket.reconnect_ivl = 10
+            self.socket.connect(f"ipc://{place}/{name}")
 
     def send(self, message: Any) -> None:
         self.socket.send(msgspec.msgpack.encode(message))
@@ -46,9 +100,12 @@ class Outbox:
 
 
 class Inbox:
-    def __init__(self, folder: str, name: str, message_type: Any) -> None:
-        self.socket = _socket(zmq.PULL)
-        self.socket.bind(f"ipc://{folder}/{name}")
+    def __init__(self, place: str | Network, name: str, message_type: Any) -> None:
+        if isinstance(place, Network):
+            self.socket = place.listeners[name]
+        else:
+            self.socket = _socket(zmq.PULL)
+            self.socket.bind(f"ipc://{place}/{name}")
         self.decoder = msgspec.msgpack.Decoder(message_type)
 
     def poll(self, seconds: float = 0) -> bool:
@@ -60,6 +117,11 @@ class Inbox:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def relay(name: str, source: str | Network, target: str | Network) -> None:
+    """Passes on all that comes to an inbox, for ever, undecoded and without the interpreter's lock."""
+    zmq.proxy(Inbox(source, name, Any).socket, Outbox(target, name).socket)
 
 
 class Watch:

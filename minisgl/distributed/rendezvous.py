@@ -1,9 +1,10 @@
-"""How a worker process finds the other ranks: through a file that only this user can read."""
+"""How a worker process finds the other ranks: through a file in a private folder, or at a `Meeting`."""
 
 import os
 import socket
 import threading
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,8 +18,21 @@ from minisgl.distributed.nccl import NcclCollectives
 RENDEZVOUS_SECONDS = 180
 
 
+class Meeting(NamedTuple):
+    """For ranks on several machines: where rank 0 keeps the store."""
+
+    host: str
+    port: int
+    interface: str  # this machine's, towards the others
+    listener: int | None  # rank 0's socket on that port; torch's own would listen on every interface
+
+
 def join_group(
-    config: Config, rank: int, device: torch.device, folder: str, seconds: float = RENDEZVOUS_SECONDS
+    config: Config,
+    rank: int,
+    device: torch.device,
+    meeting: str | Meeting,
+    seconds: float = RENDEZVOUS_SECONDS,
 ) -> Group:
     """Once in a process, since it sets environment variables and torch's default group."""
     if config.tensor_parallel_size == 1:
@@ -27,7 +41,7 @@ def join_group(
 
     def join() -> None:
         try:
-            joined.set_result(_connect(config, rank, device, folder))
+            joined.set_result(_connect(config, rank, device, meeting))
         except Exception as error:
             joined.set_exception(error)
 
@@ -42,17 +56,22 @@ def join_group(
         ) from None
 
 
-def _connect(config: Config, rank: int, device: torch.device, folder: str) -> Group:
+def _connect(config: Config, rank: int, device: torch.device, meeting: str | Meeting) -> Group:
     size, on_gpu = config.tensor_parallel_size, device.type == "cuda"
-    loopback = socket.if_indextoname(1)
-    # NCCL's diagnostics service would listen on a fixed port.
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_RAS_ENABLE="0")
+    store: dist.Store
+    if isinstance(meeting, Meeting):
+        interface = meeting.interface
+        store = dist.TCPStore(meeting.host, meeting.port, size, rank == 0, master_listen_fd=meeting.listener)
+    else:
+        interface = socket.if_indextoname(1)  # loopback
+        store = dist.FileStore(os.path.join(meeting, "ranks"), size)
+    # Without the "=", NCCL takes the name for a prefix. Its diagnostics service would listen on a fixed port.
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}", NCCL_RAS_ENABLE="0")
     if on_gpu:
         torch.cuda.set_device(device)
         if len(set(config.gpus)) < size:
             os.environ["NCCL_HOSTID"] = f"minisgl-{rank}"  # NCCL allows one rank for each card of a host
 
-    store = dist.FileStore(os.path.join(folder, "ranks"), size)
     backend = "cpu:gloo,cuda:nccl" if on_gpu and config.disable_pynccl else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     direct = on_gpu and not config.disable_pynccl

@@ -5,10 +5,11 @@ import shutil
 from contextlib import ExitStack, closing
 from typing import Any
 
-from minisgl.child import Child, Orders, stop_children
+from minisgl.child import Child, stop_children
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Capacity, Marker, Masks, StepPlan, StepResult, WorkersReady
+from minisgl.engine.launch import launch_here, launch_on_ray
 from minisgl.transport import Inbox, Outbox, Watch, make_socket_folder
 
 
@@ -31,9 +32,10 @@ class WorkerGroup:
             folder = make_socket_folder(server_folder)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             cleanup.callback(stop_children, self.children)
-            for rank in range(config.tensor_parallel_size):
-                orders = Orders("worker", rank, config, checkpoint, folder, leads_group=not server_folder)
-                self.children.append(Child("minisgl.worker.process", orders))
+            if config.executor == "ray":
+                self.children.append(launch_on_ray(config, checkpoint, folder))
+            else:
+                self.children.extend(launch_here(config, checkpoint, folder, lead_groups=not server_folder))
             self._plans = cleanup.enter_context(closing(Outbox(folder, "worker-0")))
             self._results = cleanup.enter_context(
                 closing(Inbox(folder, "results", WorkersReady | StepResult | Marker))

@@ -10,8 +10,8 @@ import torch
 from minisgl.child import Orders, run_as_child
 from minisgl.core.plan import Marker, Masks, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
-from minisgl.distributed.rendezvous import join_group
-from minisgl.transport import Inbox, Outbox
+from minisgl.distributed.rendezvous import Meeting, join_group
+from minisgl.transport import Inbox, Network, Outbox
 from minisgl.worker.device import choose_device
 from minisgl.worker.worker import Worker
 
@@ -19,28 +19,32 @@ _BYSTANDER_SECONDS = 5
 
 
 def main(orders: Orders) -> None:
+    folder = orders.socket_folder
+    run_rank(orders, folder, folder, orders.config.tensor_parallel_size)
+
+
+def run_rank(orders: Orders, place: str | Network, meeting: str | Meeting, ranks_here: int) -> None:
+    """Messages pass through `place`. `ranks_here` share this machine's cores."""
     config, rank = orders.config, orders.index
     if rank:
         logging.getLogger("minisgl").setLevel(logging.ERROR)
-    if config.tensor_parallel_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // config.tensor_parallel_size))
+    if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
     try:
         device = choose_device(config, orders.checkpoint.spec, rank)
-        group = join_group(config, rank, device, orders.socket_folder)
-        _serve(Worker(config, orders.checkpoint, group), orders)
+        group = join_group(config, rank, device, meeting)
+        _serve(Worker(config, orders.checkpoint, group), place)
     except PeerError:
         # The rank at fault should be the first to be seen dead. Our parent then kills us.
         time.sleep(_BYSTANDER_SECONDS)
         raise
 
 
-def _serve(worker: Worker, orders: Orders) -> None:
-    folder, leads = orders.socket_folder, orders.index == 0
-    inbox = Inbox(folder, f"worker-{orders.index}", StepPlan | Masks | Marker)
-    others = [
-        Outbox(folder, f"worker-{rank}") for rank in range(1, orders.config.tensor_parallel_size) if leads
-    ]
-    report = Outbox(folder, "results").send if leads else lambda _: None
+def _serve(worker: Worker, place: str | Network) -> None:
+    leads = worker.group.rank == 0
+    inbox = Inbox(place, f"worker-{worker.group.rank}", StepPlan | Masks | Marker)
+    others = [Outbox(place, f"worker-{rank}") for rank in range(1, worker.group.size) if leads]
+    report = Outbox(place, "results").send if leads else lambda _: None
     gc.freeze()  # a collection that walked all of torch would stall a step
     report(WorkersReady(worker.capacity, worker.memory.parts, worker.chosen_flags))
     while True:

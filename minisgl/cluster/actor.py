@@ -1,0 +1,66 @@
+"""One rank, as a Ray actor. It gets two calls in its life, and the second never returns."""
+
+import os
+import socket
+from typing import NamedTuple
+
+import psutil
+import ray
+
+from minisgl.child import Orders
+from minisgl.console import start_logging
+from minisgl.core import StartupError
+from minisgl.core.model_spec import Checkpoint
+from minisgl.transport import KeyPair, Network
+
+
+class Seat(NamedTuple):
+    """Where a rank is."""
+
+    host: str
+    pid: int
+    inbox: str
+    store_port: int  # 0 but for rank 0
+
+
+class Rank:
+    def prepare(self, orders: Orders, keys: KeyPair) -> Seat:
+        """All that can be refused before anything slow starts."""
+        host = ray.util.get_node_ip_address()
+        _check_files(orders.checkpoint, "--model-path", host)
+        if orders.checkpoint.draft:
+            _check_files(orders.checkpoint.draft, "--speculative-draft-model-path", host)
+        self.orders, self.interface, self.network = orders, _interface_of(host), Network(host, keys)
+        self.listener, store_port = None, 0
+        if orders.index == 0 and orders.is_one_of_ranks:
+            listener = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+            store_port, self.listener = listener.getsockname()[1], listener.detach()
+        return Seat(host, os.getpid(), self.network.listen(f"worker-{orders.index}"), store_port)
+
+    def run(self, seats: list[Seat], addresses: dict[str, str], variables: dict[str, str]) -> None:
+        # Ray has set it to our one CPU. Torch reads it once, so it is imported only now.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        os.environ.update(variables)
+        from minisgl.distributed.rendezvous import Meeting
+        from minisgl.worker.process import run_rank
+
+        start_logging()
+        self.network.addresses = addresses
+        meeting = Meeting(seats[0].host, seats[0].store_port, self.interface, self.listener)
+        run_rank(self.orders, self.network, meeting, sum(seat.host == self.network.host for seat in seats))
+
+
+def _check_files(checkpoint: Checkpoint, flag: str, host: str) -> None:
+    for name in checkpoint.weight_files:
+        if not os.access(path := os.path.join(checkpoint.folder, name), os.R_OK):
+            raise StartupError(f"{flag}: the node {host} lacks {path}; every node needs it at that path")
+
+
+def _interface_of(host: str) -> str:
+    """Gloo and NCCL take a name, and no address."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            return name
+    raise StartupError(f"Ray knows a node as {host}, but none of its network interfaces has that address")
