@@ -25,7 +25,7 @@ from tests.servers import ROOT, Server, is_running, wait_until
 HEAD, NODE = "192.0.2.1", "192.0.2.2"
 ADDRESS = f"{HEAD}:6379"
 FLAGS = ("--device", "cpu", "--dtype", "float32", "--num-pages", 1024, "--executor", "ray")
-SAMPLING = {"max_tokens": 200, "ignore_eos": True, "seed": 3, "temperature": 1.0}
+SAMPLING = {"max_tokens": 100, "ignore_eos": True, "seed": 3, "temperature": 1.0}
 CLONE_NEWNET = 0x40000000
 
 
@@ -117,7 +117,7 @@ def rank_on(host, server):
 
 
 def listening(process):
-    return {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+    return [each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
 
 
 def check_refusals(cluster, model, monkeypatch):
@@ -146,6 +146,8 @@ def test_two_nodes_refuse_clearly_equal_one_rank_and_outlive_the_remote_one(
         with Server(tiny_llama, *FLAGS, "--tp", 2, env={"RAY_ADDRESS": ADDRESS}) as server:
             near, far = rank_on(HEAD, server), rank_on(NODE, server)
             assert far in processes_in(cluster.node)
+            for process in (near, *server.children("ray")):  # one socket of each is Ray's own
+                assert 0 < listening(process).count(HEAD) >= len(listening(process)) - 1
             body, pieces = {"prompt": "Hello", "stream": True} | SAMPLING, []
             with server.http.stream("POST", "/v1/completions", json=body) as reply:
                 for line in reply.iter_lines():

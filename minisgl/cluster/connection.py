@@ -45,8 +45,8 @@ def _start(ranks: int, folder: str) -> None:
 def _join(address: str) -> None:
     def refuse(reason: str) -> NoReturn:
         raise StartupError(
-            f"can't join the Ray cluster at RAY_ADDRESS={address}: {reason}. "
-            "It takes the head's HOST:PORT, and this machine must be one of the nodes"
+            f"can't join the Ray cluster at RAY_ADDRESS={address}, which must be the HOST:PORT of a head "
+            f"that has this machine as a node: {reason}"
         ) from None
 
     if "://" in address:

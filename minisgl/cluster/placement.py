@@ -31,7 +31,7 @@ def place(actor_class: type, config: Config) -> list[Any]:
     group = ray.util.placement_group([bundle] * ranks, strategy="PACK")
     if not group.wait(_PLACEMENT_SECONDS):
         raise StartupError(
-            f"the Ray cluster had no free {' and '.join(bundle)} for each of {ranks} ranks "
+            f"the Ray cluster had no free {' and '.join(bundle)} for every rank "
             f"within {_PLACEMENT_SECONDS} s; `ray status` shows what is in use"
         )
     remote: Any = ray.remote(num_cpus=1, num_gpus=gpus)(actor_class)
