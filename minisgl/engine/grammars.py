@@ -4,19 +4,20 @@ A matcher sees only confirmed tokens, so a preemption or a worker's restart is n
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Failed, Grammar, Rejected, Request, TokenOutput, Vocabulary
 from minisgl.core.plan import Masks
+from minisgl.engine.grammar_trial import try_compiling
 
 _CACHED_GRAMMARS = 64
-_COMPILING_THREADS, _MASKING_THREADS = 2, 4
+_COMPILING_THREADS = 2
 
 
 class Grammars:
@@ -60,8 +61,13 @@ class Grammars:
         wait([future for _, future in self.compiling.values()], return_when=FIRST_COMPLETED)
 
     def forget(self, request_id: int) -> None:
-        self.compiling.pop(request_id, None)
         self.matchers.pop(request_id, None)
+        if entry := self.compiling.pop(request_id, None):
+            request, future = entry
+            assert request.grammar
+            # Or clients that have left could queue up any amount of work.
+            if all(other is not future for _, other in self.compiling.values()) and future.cancel():
+                self._cache.pop(request.grammar, None)
 
     def advance(self, outputs: Iterable[TokenOutput]) -> None:
         for output in outputs:
@@ -73,27 +79,21 @@ class Grammars:
     def masks(self, requests: dict[int, int]) -> tuple[Masks, list[Failed]]:
         """`requests` has the id for each row. Those whose grammar can't go on are returned as failed."""
         rows = [row for row, request_id in requests.items() if request_id in self.matchers]
-        if not rows:
-            return Masks([], b""), []
-        assert isinstance(self.tokenizer, LLTokenizer)
         entries = [self.matchers[requests[row]] for row in rows]
-        bits = allocate_token_bitmask(len(rows), self.tokenizer.vocab_size)
-        fill_next_token_bitmask_par(self._executor, [(m, i) for i, (m, _) in enumerate(entries)], bits)
+        # In turn: most masks take microseconds, which is less than it takes to wake another thread.
+        bits = b"".join(matcher.compute_bitmask() for matcher, _ in entries)
         failures = [
             Failed(requests[row], f"{field} can't be followed any further: {_reason(matcher)}", field)
             for row, (matcher, field) in zip(rows, entries, strict=True)
             if matcher.is_error()
         ]
-        return Masks(rows, bits.tobytes()), failures
-
-    @functools.cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor(_MASKING_THREADS)
+        return Masks(rows, bits), failures
 
 
 def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
     if isinstance(tokenizer, str):
         raise RequestError(f"{grammar.field} can't be enforced with this model's tokenizer: {tokenizer}")
+    try_compiling(grammar.source, grammar.field)
     matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # shows a grammar that nothing satisfies, and warms what the copies share
     if matcher.is_error():
@@ -102,4 +102,6 @@ def _compile(tokenizer: LLTokenizer | str, grammar: Grammar) -> LLMatcher:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return one_line(ValueError(matcher.get_error()))
+    """Without its place in the grammar, which the client has never seen."""
+    reason = re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \| .*", "", matcher.get_error(), flags=re.DOTALL)
+    return "no token fits it" if reason.startswith("NoExtensionBias") else one_line(ValueError(reason))

@@ -106,8 +106,10 @@ def test_a_childs_death_fails_the_open_requests_and_the_server(tiny_llama, role)
 def test_no_child_outlives_a_killed_server(tiny_llama, serving):
     with Server(tiny_llama, *FLAGS, wait=serving) as server:
         children = server.children() if serving else children_while_loading(server)
+        folder = socket_folder(server)
         server.process.kill()
         wait_until(lambda: not any(map(is_running, children)), "the children to end")
+        assert not os.path.exists(folder)
         assert len(children) == 3
         assert "Traceback" not in server.log
 
@@ -126,16 +128,17 @@ def test_while_loading_health_fails_and_requests_wait(tiny_llama):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
-def test_the_running_frontend_and_scheduler_have_no_torch(server):
+def test_only_the_running_worker_has_torch(server):
     def has_torch(process):
         return any("libtorch" in mapped.path for mapped in process.memory_maps())
 
     processes = [
         psutil.Process(server.process.pid),
         *server.children("scheduler"),
+        *server.children("detokenizer"),
         *server.children("worker"),
     ]
-    assert [has_torch(process) for process in processes] == [False, False, True]
+    assert [has_torch(process) for process in processes] == [False, False, False, True]
 
 
 def test_the_frontend_and_the_scheduler_import_no_torch_or_transformers():
