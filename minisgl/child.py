@@ -77,7 +77,8 @@ class Child:
 def _tie_to_parent(orders: Orders) -> Callable[[], object] | None:
     """A stopped child can't watch its lifeline, so Linux is asked to signal it when its parent dies."""
     # Not the ranks of an `LLM`: the signal would come when the thread that made it ends.
-    if sys.platform != "linux" or (orders.role == "worker" and orders.leads_group):
+    # Nor Ray's driver, for the same reason.
+    if sys.platform != "linux" or (orders.role in ("worker", "ray") and orders.leads_group):
         return None
     # One child is only woken, so that it can remove the socket folder before it goes.
     number = signal.SIGCONT if orders.role == "detokenizer" else signal.SIGKILL

@@ -122,6 +122,9 @@ class Config:
     gpu_ids: str | None = _flag(
         None, str, "ranks", "each rank's GPU, as in 2,3; a repeated id shares a card (default: 0,1,...)"
     )
+    executor: str = _flag(
+        "local", str, "ranks", "child processes, or actors on a Ray cluster", choices=("local", "ray")
+    )
     disable_pynccl: bool = _flag(
         False, bool, "ranks", "run collectives through torch.distributed, not by direct NCCL calls"
     )
@@ -206,6 +209,8 @@ class Config:
             raise StartupError("--speculative-algorithm draft and --speculative-draft-model-path go together")
         if self.gpu_memory_gib and not self.dry_run:
             raise StartupError("--gpu-memory-gib needs --dry-run; to use less of a card, see --memory-ratio")
+        if self.gpu_ids and self.executor == "ray":
+            raise StartupError("--gpu-ids doesn't go with --executor ray, where Ray gives each rank its GPU")
         if self.gpu_ids is not None and not (
             re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4})*\s*", self.gpu_ids)
             and len(self.gpus) == self.tensor_parallel_size

@@ -70,7 +70,7 @@ class LLM:
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
         self._detokenizer = Detokenizer(self.tokenizer)
         self._stop_ranks: Callable[[], object] = lambda: None
-        if self.config.tensor_parallel_size == 1:
+        if self.config.tensor_parallel_size == 1 and self.config.executor == "local":
             executor: Executor = Worker(self.config, checkpoint, Group())
         else:
             executor = ranks = WorkerGroup(self.config, checkpoint)

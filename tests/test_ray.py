@@ -90,7 +90,8 @@ def two_nodes(folder):
         "HOME": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    start = f"{sys.executable} -m ray.scripts.scripts start --num-cpus 1 --num-gpus 0 --object-store-memory 80000000"
+    start = f"{sys.executable} -m ray.scripts.scripts start --num-cpus 1 --num-gpus 0"
+    start += " --object-store-memory 80000000 --node-ip-address"
     with new_namespace() as head, new_namespace() as node, tempfile.TemporaryDirectory(dir="/tmp") as temp:
         ip(f"link add wire netns {head} type veth peer name wire netns {node}")
         for name, host in ((head, HEAD), (node, NODE)):
@@ -99,13 +100,13 @@ def two_nodes(folder):
         for name, command in (
             (
                 head,
-                f"{start} --node-ip-address {HEAD} --head --include-dashboard false --no-monitor --temp-dir {temp}",
+                f"{start} {HEAD} --head --include-dashboard false --no-monitor --temp-dir {temp}",
             ),
             # `ip netns exec` keeps mounts private, so this node has files of its own.
             (
                 node,
                 f"mount -t tmpfs none {only_on_head} && mount -t tmpfs none {temp} && "
-                f"{start} --node-ip-address {NODE} --address {ADDRESS}",
+                f"{start} {NODE} --address {ADDRESS}",
             ),
         ):
             subprocess.run(["ip", "netns", "exec", name, "sh", "-c", command], env=env, check=True)

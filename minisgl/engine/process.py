@@ -31,6 +31,8 @@ class SchedulerProcess:
         if isinstance(grammars.tokenizer, str):
             logger.warning("Structured output won't work with this tokenizer: %s", grammars.tokenizer)
         self.workers.wait_until_ready()
+        # Replacements must not settle for a CPU when a cluster has lost its GPUs.
+        self.device = str(self.workers.ready.chosen_flags["device"])
         self.restart_seconds = _SLOWER_START * (time.monotonic() - launched) + self.config.step_timeout
         self.engine = Engine(self.config, self.workers, grammars)
         self.restarts_in_a_row = 0
@@ -88,7 +90,9 @@ class SchedulerProcess:
     def _replace_workers(self) -> None:
         """Requests are queued and aborted meanwhile. The pool keeps the size that admitted them."""
         capacity, deadline = self.engine.scheduler.capacity, time.monotonic() + self.restart_seconds
-        config = dataclasses.replace(self.config, num_pages=capacity.num_pages, page_size=capacity.page_size)
+        config = dataclasses.replace(
+            self.config, num_pages=capacity.num_pages, page_size=capacity.page_size, device=self.device
+        )
         self.workers.close()
         self.engine.executor = self.workers = WorkerGroup(config, self.checkpoint, self.folder, self.inbox)
         while not self.workers.wait(_POLL_SECONDS):
