@@ -135,7 +135,7 @@ class MessagesBody(ConstraintFields, kw_only=True):
 
 def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1/messages")
-    model_name = client.config.served_model_name or client.config.model_path
+    model_name = client.model_name
 
     @router.post("")
     async def messages(request: Request) -> Response:

@@ -111,7 +111,7 @@ class CompletionBody(_Body, kw_only=True):
 
 def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    model_name = client.config.served_model_name or client.config.model_path
+    model_name = client.model_name
     started = int(time.time())
 
     @router.post("/chat/completions")

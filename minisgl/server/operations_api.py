@@ -1,4 +1,4 @@
-"""The routes for whoever runs the server: /health, /metrics, /server_info, /model_info and /flush_cache."""
+"""The routes for whoever runs the server, and for routers in front of it, which use SGLang's spellings."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
+from minisgl.core.messages import Status
 from minisgl.server.client import EngineClient
 
 _SECRET_FLAGS = frozenset({"api_key"})
@@ -15,6 +16,7 @@ def routes(client: EngineClient) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
+    @router.get("/health_generate")
     @router.head("/health", include_in_schema=False)  # `wget --spider` and some balancers send HEAD
     async def health() -> dict[str, str]:
         client.check_health()
@@ -26,21 +28,34 @@ def routes(client: EngineClient) -> APIRouter:
         return Response(encode(client.metrics.registry), media_type=content_type)
 
     @router.get("/server_info")
+    @router.get("/get_server_info")
     async def server_info() -> dict[str, Any]:
-        await client.ready()
-        status = client.status
-        assert status, "the scheduler reports before it is ready"
+        status = await _latest_status(client)
         flags = dataclasses.asdict(client.config) | status.chosen_flags
         processes = client.children + [("worker", pid) for pid in status.worker_pids]
         return {
             "config": {name: value for name, value in flags.items() if name not in _SECRET_FLAGS},
+            # sglang-router lists this name. Given `model_path` too, it would try to load the tokenizer.
+            "served_model_name": client.model_name,
             "max_model_len": client.max_seq_len,
             "kv_tokens": status.kv_tokens,
             "memory_plan": status.memory_plan,
             "processes": [{"role": role, "pid": pid} for role, pid in processes],
         }
 
+    @router.get("/get_load")
+    async def load() -> list[dict[str, int]]:
+        status = await _latest_status(client)
+        return [  # SGLang has an entry for each of its schedulers
+            {
+                "num_reqs": status.num_running + status.num_waiting,
+                "num_waiting_reqs": status.num_waiting,
+                "num_tokens": status.kv_tokens_in_use,
+            }
+        ]
+
     @router.get("/model_info")
+    @router.get("/get_model_info")
     async def model_info() -> dict[str, Any]:
         path = client.config.model_path
         return {"model_path": path, "tokenizer_path": path, "is_generation": True}
@@ -51,3 +66,9 @@ def routes(client: EngineClient) -> APIRouter:
         return {"status": "ok"}
 
     return router
+
+
+async def _latest_status(client: EngineClient) -> Status:
+    await client.ready()
+    assert client.status, "the scheduler reports before it is ready"
+    return client.status

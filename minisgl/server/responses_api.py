@@ -139,7 +139,7 @@ class ResponsesBody(ConstraintFields, kw_only=True):
 
 def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    model_name = client.config.served_model_name or client.config.model_path
+    model_name = client.model_name
 
     @router.post("/responses")
     async def responses(request: Request) -> Response:

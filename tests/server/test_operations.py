@@ -1,6 +1,8 @@
-"""/metrics, /server_info and /flush_cache."""
+"""/metrics, /server_info, /flush_cache, and what routers ask for."""
 
 import uuid
+
+import pytest
 
 from tests.server.calls import COMPLETIONS, ENDLESS, metrics, open_request, post, refusal
 from tests.servers import wait_until
@@ -62,6 +64,7 @@ def test_gauges_follow_a_request_and_its_disconnect(server):
 def test_server_info_has_the_flags_the_plan_and_the_processes(custom_server):
     info = custom_server.http.get("/server_info").json()
     assert (info["config"]["served_model_name"], info["config"]["port"]) == ("acme/tiny", 0)
+    assert info["served_model_name"] == "acme/tiny"
     assert (info["max_model_len"], info["kv_tokens"]) == (512, 512)
     assert sum(info["memory_plan"].values()) > 0
     assert info["config"]["dtype"] != "auto"
@@ -71,6 +74,32 @@ def test_server_info_has_the_flags_the_plan_and_the_processes(custom_server):
         for role in ("tokenizer", "detokenizer", "scheduler", "worker")
         for child in custom_server.children(role)
     )
+
+
+@pytest.mark.parametrize(
+    ("alias", "route"),
+    [
+        ("/health_generate", "/health"),
+        ("/get_server_info", "/server_info"),
+        ("/get_model_info", "/model_info"),
+    ],
+)
+def test_routers_spellings_give_the_same_reply(server, alias, route):
+    reply = server.http.get(alias)
+    assert (reply.status_code, reply.json()) == (200, server.http.get(route).json())
+
+
+def test_the_load_follows_a_request(server):
+    def load():
+        [entry] = server.http.get("/get_load").json()
+        return entry
+
+    def is_busy(entry):
+        return entry["num_reqs"] > entry["num_waiting_reqs"] > 0 and entry["num_tokens"] > 0
+
+    with open_request(server.url, ENDLESS):
+        wait_until(lambda: is_busy(load()), "the load to rise")
+    wait_until(lambda: not any(load().values()), "the load to fall")
 
 
 def test_flush_cache_forgets_prefixes(server):
