@@ -13,7 +13,7 @@ import sysconfig
 import httpx
 import pytest
 
-from tests.server.calls import CHAT, data_of, frozen, metrics
+from tests.server.calls import CHAT, HI, data_of, frozen, metrics
 from tests.servers import PATIENCE, Server, wait_until
 
 KEY, MODEL = "a-key", "acme/tiny"
@@ -21,7 +21,14 @@ AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 PREFIX_TOKENS = 160  # whole pages; the tiny model has a token for each letter
 COMMANDS = {"vllm-router": [], "sglang-router": ["launch"]}
 # As docs/replicas.md has them.
-FLAGS = ["--policy", "cache_aware", "--cb-failure-threshold", 2, "--worker-startup-check-interval", 1]
+FLAGS = [
+    "--policy=cache_aware",
+    "--disable-circuit-breaker",
+    "--health-check-interval-secs=1",
+    "--health-failure-threshold=1",
+    "--retry-initial-backoff-ms=500",
+    "--worker-startup-check-interval=1",
+]
 
 
 def find(program):
@@ -109,6 +116,12 @@ def check_prefixes_find_their_replicas(router):
         assert cached_tokens(router.open_chat(router.prefixes[turn], "Again?")) >= PREFIX_TOKENS
 
 
+def check_bad_requests_take_no_replica_away(router):
+    """sglang-router's circuit breaker counts a 400 as the replica's failure, and opens at the tenth."""
+    body = {"model": MODEL, "messages": HI, "logit_bias": {"999999": 1}}
+    assert {router.http.post(CHAT, json=body).status_code for _ in range(25)} == {400}
+
+
 @pytest.mark.skipif(not all(map(find, COMMANDS)), reason="needs `pip install vllm-router sglang-router`")
 def test_two_replicas_behind_each_router(tiny_llama, tmp_path):
     """One test, since replicas are slow to start and it ends by killing one."""
@@ -124,6 +137,7 @@ def test_two_replicas_behind_each_router(tiny_llama, tmp_path):
             wait_until(router.has_every_replica, f"{router.name} to find the replicas")
             check_the_model_is_described(router)
             give_each_replica_a_prefix(router)
+            check_bad_requests_take_no_replica_away(router)
             check_prefixes_find_their_replicas(router)
 
         replicas[0].process.kill()
