@@ -124,10 +124,10 @@ def test_a_rank_that_fails_to_start_takes_the_others_down_and_its_error_is_shown
         "import sys\n"
         "if sys.orig_argv[-1] == 'worker':\n"
         "    from minisgl.models import loader\n"
-        "    def load(self, model):\n"
+        "    def load(model, *_):\n"
         "        if model.head.group.rank == 1:\n"
         "            raise OSError('the disk is on fire')\n"
-        "    loader.WeightFiles.load = load\n"
+        "    loader.load_weights = load\n"
     )
     server = Server(one_kv_head, "--tp", 2, "--device", "cpu", wait=False)
     server.env["PYTHONPATH"] += f":{tmp_path}"
