@@ -50,7 +50,7 @@ class FakeDevice:
 
         proposals = plan.proposals or [NEWEST] * plan.num_decodes
         if plan.draft_steps:
-            proposals = self.draft(plan)
+            proposals = self.draft(plan) or proposals
         assert len(set(plan.slots)) == len(plan.slots) - len(proposals) + proposals.count(NEWEST)
         drawn = self.compute(plan, proposals)
         results = []

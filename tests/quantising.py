@@ -58,7 +58,11 @@ def write_quantised_models(root):
     """Each family's twin and quantised folder. Blocks are partial, and two or four ranks cut through them."""
     wide = {"hidden_size": 128, "head_dim": 32}
     models = {
-        "qwen3": ("fp8", {"hidden_size": 160, "intermediate_size": 300}, ["layers.0.self_attn.k_proj"]),
+        "qwen3": (
+            "fp8",
+            {"hidden_size": 160, "intermediate_size": 300, "head_dim": 32},
+            ["layers.0.self_attn.k_proj"],
+        ),
         "minimax_m2": ("fp8", MINIMAX | wide | {"intermediate_size": 384}, []),
         "glm_moe_dsa": ("w4afp8", GLM | {"hidden_size": 128, "moe_intermediate_size": 384}, ["layers.0.mlp"]),
     }

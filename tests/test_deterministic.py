@@ -10,7 +10,8 @@ from tests.reference import errors_against_float32, random_prompts, run_and_reco
 
 PROMPTS = random_prompts([70, 81, 3, 66, 19], shared=48)
 PARAMS = [
-    SamplingParams(1.0, top_p=0.95, seed=i, max_tokens=24, logprobs=2, ignore_eos=True) for i in range(5)
+    SamplingParams(1.0, top_p=0.95, seed=i, max_tokens=24, logprobs=20 - 4 * i, ignore_eos=True)
+    for i in range(5)
 ]
 WIDE = {
     "hidden_size": 328,

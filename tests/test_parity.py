@@ -126,6 +126,9 @@ def test_minimax_as_published_gives_only_the_rotary_size(tmp_path):
     remove = ["rope_parameters", "partial_rotary_factor"]
     edit_json(published / "config.json", remove=remove, rotary_dim=4, rope_theta=500)
     assert read_spec(Config(str(published))) == read_spec(Config(str(saved)))
+    edit_json(published / "config.json", scoring_func="softmax")
+    with pytest.raises(StartupError, match="scoring_func 'softmax' is not supported"):
+        read_spec(Config(str(published)))
 
 
 def test_an_unknown_rope_type_is_refused(tmp_path):

@@ -93,9 +93,23 @@ def test_proposals_follow_acceptance_and_load(tiny_llama, monkeypatch):
         llm.generate([[1]] * 40, SamplingParams(logit_bias={65: 100}, max_tokens=20))
         assert totals.proposed_tokens == 0
 
-        monkeypatch.setattr(ngram.NgramProposer, "propose", lambda self, lease, count: [0] * count)
+        monkeypatch.setattr(
+            ngram.NgramProposer,
+            "propose",
+            lambda self, counts: {lease: [0] * n for lease, n in counts.items()},
+        )
         llm.generate([[1]], repeating)
         assert 0 < totals.proposed_tokens < 60
+
+
+def test_a_draft_proposes_only_once_it_has_caught_up(tiny_llama):
+    with LLM(
+        tiny_llama, "float32", num_pages=256, max_prefill_length=5, **flags_for("draft", tiny_llama)
+    ) as llm:
+        llm._engine.speculation.proposer.cost = 0
+        llm.generate(random_prompts([60]), SamplingParams(max_tokens=60, ignore_eos=True))
+        totals = llm._engine.scheduler.totals
+    assert totals.accepted_tokens == totals.proposed_tokens > 15
 
 
 def test_the_plan_counts_the_draft(tiny_llama, draft):

@@ -9,7 +9,7 @@ from minisgl.attention import long_prompts, selection
 from minisgl.attention.triton_backend import TritonBackend
 from minisgl.config import Config
 from minisgl.scheduler import shared_prefixes
-from minisgl.worker import dry_run, graphs, network
+from minisgl.worker import decisions, graphs, network
 from minisgl_kernels import dispatch
 from tests.checkpoints import MOE, write_checkpoint
 from tests.reference import errors_against_float32, random_prompts, run_and_record
@@ -25,11 +25,11 @@ TINY = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads":
 def replayed(monkeypatch):
     """The sizes of the graphs that ran, each with its plan."""
     pytest.importorskip("triton")
-    place, sizes_for, load, steps = dry_run.choose_placement, graphs.graph_sizes, graphs.StepGraph.load, []
+    place, sizes_for, load, steps = decisions.choose_placement, graphs.graph_sizes, graphs.StepGraph.load, []
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: True)
     monkeypatch.setattr(selection, "_make_backend", lambda _, shape, does_prefill: TritonBackend(shape))
     monkeypatch.setattr(
-        dry_run, "choose_placement", lambda *given: dataclasses.replace(place(*given), fused_moe=True)
+        decisions, "choose_placement", lambda *given: dataclasses.replace(place(*given), fused_moe=True)
     )
     monkeypatch.setattr(network, "graph_sizes", lambda capacity, _, mixed: sizes_for(capacity, 4, mixed))
     monkeypatch.setattr(network, "prepack", lambda model: None)

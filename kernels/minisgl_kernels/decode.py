@@ -4,13 +4,12 @@ A step's keys are laid end to end in tiles, and every program takes an equal str
 lengths. A prefix that rows share is left out of that, and read once for all of them.
 """
 
-import inspect
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.prefill import prefill_attention
 from minisgl_kernels.rows import PagedRows
 
@@ -56,4 +55,4 @@ def decode_attention(
     shared: SharedPrefixes | None = None,
 ) -> None:
     """`schedule` and `shared` change how the work is done, and not its result. A window rules out sharing."""
-    inspect.unwrap(prefill_attention)(queries, keys, values, out, rows, window)
+    torch_twin(prefill_attention)(queries, keys, values, out, rows, window)

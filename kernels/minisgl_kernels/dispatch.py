@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,11 @@ def runs_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
+def torch_twin(kernel: Kernel) -> Kernel:
+    """Runs on any device."""
+    return cast(Kernel, inspect.unwrap(kernel))
+
+
 @functools.cache
 def triton_twin(function: Callable[..., Any]) -> Callable[..., Any]:
     # Imported on first use, because a CPU build of torch comes without triton.
@@ -21,7 +27,7 @@ def triton_twin(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_triton_twin(function: Kernel) -> Kernel:
-    """The first argument's device decides which twin runs. `__wrapped__` is always the PyTorch one."""
+    """The first argument's device decides which twin runs."""
 
     @functools.wraps(function)
     def dispatch(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

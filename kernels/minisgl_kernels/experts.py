@@ -1,11 +1,9 @@
 """A mixture of experts: choosing a few for each token, and running them."""
 
-import inspect
-
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.invariant import invariant_linear, sigmoid
 from minisgl_kernels.linear import linear
 from minisgl_kernels.quantised import Quantised, dequantise
@@ -42,7 +40,7 @@ def run_experts(
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
     With `invariant`, a token's bits don't depend on the other tokens.
     """
-    multiply = inspect.unwrap(invariant_linear if invariant else linear)
+    multiply = torch_twin(invariant_linear if invariant else linear)
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in choices.unique().tolist():
         tokens, places = (choices == expert).nonzero(as_tuple=True)

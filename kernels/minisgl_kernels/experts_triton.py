@@ -3,6 +3,8 @@
 A pair is one choice of one token, numbered token x per_token + place.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import wait_for_inputs
-from minisgl_kernels.quantised import SMALLEST_KERNEL_GROUP, Quantised, dequantise
+from minisgl_kernels.quantised import Quantised
 
 _INF = tl.constexpr(float("inf"))
 _LARGE = tl.constexpr(1e30)
@@ -206,11 +208,10 @@ def run_experts(
     num_tiles = min(pairs, experts + pairs // block_pairs)
 
     def multiply(inputs: Tensor, matrices: Tensor | Quantised, columns: int, gated: bool) -> Tensor:
-        block_k = block_bytes // inputs.element_size()
-        if isinstance(matrices, Quantised) and matrices.group >= SMALLEST_KERNEL_GROUP:
-            stack, block_k = tuple(matrices), min(block_k, matrices.group)
-        else:
-            stack = (dequantise(matrices, inputs.dtype), None, 1, 1)
+        stack: tuple[Any, ...] = (
+            tuple(matrices) if isinstance(matrices, Quantised) else (matrices, None, 1, block_bytes)
+        )
+        block_k = min(block_bytes // inputs.element_size(), stack[3])
         product = inputs.new_empty(pairs, columns)
         block = block_n // 2 if gated and block_n > 32 else block_n  # a gated tile has two accumulators
         _grouped_product[(num_tiles * triton.cdiv(columns, block),)](

@@ -1,8 +1,6 @@
-import inspect
-
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.linear import linear
 from minisgl_kernels.norm import Norm
 from minisgl_kernels.quantised import Quantised, dequantise
@@ -23,6 +21,4 @@ def fp8_linear(
 
     With `invariant` it does so for one row as well, and a row's bits don't depend on the others.
     """
-    return inspect.unwrap(linear)(
-        inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate
-    )
+    return torch_twin(linear)(inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate)

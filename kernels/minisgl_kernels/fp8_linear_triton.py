@@ -12,10 +12,10 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
 from minisgl_kernels.fp8_inputs_triton import round_inputs
 from minisgl_kernels.fp8_tiling import INVARIANT_TILING, choose_tiling, suits_cublas
-from minisgl_kernels.invariant_triton import invariant_linear
-from minisgl_kernels.linear_triton import find_blocks, finish, linear, weight_lines
+from minisgl_kernels.linear import deliver
+from minisgl_kernels.linear_triton import find_blocks, finish, weight_lines
 from minisgl_kernels.norm import Norm
-from minisgl_kernels.quantised import FP8, SMALLEST_KERNEL_GROUP, Quantised, dequantise
+from minisgl_kernels.quantised import FP8, Quantised
 
 _CUBLAS_BLOCK = 128
 
@@ -127,15 +127,12 @@ def fp8_linear(
     accumulate: bool = False,
     invariant: bool = False,
 ) -> Tensor:
-    if weight.group < SMALLEST_KERNEL_GROUP:
-        multiply = invariant_linear if invariant else linear
-        return multiply(inputs, dequantise(weight, inputs.dtype), bias, norm, gated, out, accumulate)
     rows, (lines, depth), card = inputs.shape[0], weight.values.shape, card_of(inputs.device)
     if not invariant and suits_cublas(rows, lines, card) and _cublas_takes(weight, inputs.dtype):
         product = _by_cublas(*round_inputs(inputs, norm, weight.group), weight)[:rows]
         product = product if bias is None else product.add_(bias)
         product = silu_and_multiply(product) if gated else product
-        return product if out is None else out.add_(product) if accumulate else out.copy_(product)
+        return deliver(product, out, accumulate)
 
     tiling = INVARIANT_TILING if invariant else choose_tiling(rows, lines, depth, card)
     width = lines // 2 if gated else lines

@@ -1,13 +1,11 @@
 """A product in which a row's bits don't depend on the other rows, or on how many there are."""
 
-import inspect
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
-from minisgl_kernels.linear import linear
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
+from minisgl_kernels.linear import deliver, linear
 from minisgl_kernels.norm import Norm
 
 _TILE_ROWS = 8
@@ -25,12 +23,12 @@ def invariant_linear(
 ) -> Tensor:
     """As `linear`. Libraries choose their order of sums by the shapes, so they always get the same shape."""
     padded = F.pad(inputs, (0, 0, 0, -len(inputs) % _TILE_ROWS))
-    tiles = [inspect.unwrap(linear)(tile.clone(), weight, bias, norm) for tile in padded.split(_TILE_ROWS)]
+    tiles = [torch_twin(linear)(tile.clone(), weight, bias, norm) for tile in padded.split(_TILE_ROWS)]
     product = torch.cat(tiles)[: len(inputs)]
     if gated:
         gate, up = product.float().chunk(2, dim=1)
         product = (gate * sigmoid(gate) * up).to(product.dtype)
-    return product if out is None else out.add_(product) if accumulate else out.copy_(product)
+    return deliver(product, out, accumulate)
 
 
 def sigmoid(numbers: Tensor) -> Tensor:

@@ -1,16 +1,14 @@
 """A product with a weight, together with the small steps on either side of it."""
 
-import inspect
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.activation import silu_and_multiply
-from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.norm import Norm, rms_norm
 
-_rms_norm, _silu_and_multiply = inspect.unwrap(rms_norm), inspect.unwrap(silu_and_multiply)
+_rms_norm, _silu_and_multiply = torch_twin(rms_norm), torch_twin(silu_and_multiply)
 
 
 @with_triton_twin
@@ -33,6 +31,10 @@ def linear(
     else:
         product = F.linear(inputs, weight, bias)
     product = _silu_and_multiply(product) if gated else product
+    return deliver(product, out, accumulate)
+
+
+def deliver(product: Tensor, out: Tensor | None, accumulate: bool) -> Tensor:
     if out is None:
         return product
     return out.add_(product) if accumulate else out.copy_(product)

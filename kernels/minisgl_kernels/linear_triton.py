@@ -8,6 +8,7 @@ from torch import Tensor
 from minisgl_kernels.activation_triton import silu_and_multiply
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import prefetch, wait_for_inputs
+from minisgl_kernels.linear import deliver
 from minisgl_kernels.linear_tiling import Tiling, choose_tiling
 from minisgl_kernels.norm import Norm
 from minisgl_kernels.norm_triton import rms_norm
@@ -185,6 +186,4 @@ def _by_cublas(
             return torch.mm(inputs, weight.T, out_dtype=out.dtype, out=out)
     product = torch.nn.functional.linear(inputs, weight, bias)
     product = silu_and_multiply(product) if gated else product
-    if out is None:
-        return product
-    return out.add_(product) if accumulate else out.copy_(product)
+    return deliver(product, out, accumulate)

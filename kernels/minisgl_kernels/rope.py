@@ -1,13 +1,11 @@
-import inspect
-
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
+from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.norm import rms_norm
 from minisgl_kernels.quantised import saturate
 
-_rms_norm = inspect.unwrap(rms_norm)
+_rms_norm = torch_twin(rms_norm)
 
 
 @with_triton_twin

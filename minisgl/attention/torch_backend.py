@@ -1,6 +1,5 @@
 """Plain PyTorch, for any device: rows are batched by length, and read their KV through the page table."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionBackend, Rows
+from minisgl_kernels.dispatch import torch_twin
 from minisgl_kernels.prefill import prefill_attention
 from minisgl_kernels.rows import cells_of, read_cells
 
@@ -33,7 +33,7 @@ class TorchBackend(AttentionBackend):
         return attend
 
     def plan_prefill(self, rows: Rows) -> Attend:
-        return partial(inspect.unwrap(prefill_attention), rows=rows.paged)
+        return partial(torch_twin(prefill_attention), rows=rows.paged)
 
 
 class _DecodeGroup:

@@ -1,5 +1,3 @@
-import inspect
-
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +5,7 @@ from minisgl.core.model_spec import Experts
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Piece, Placement
+from minisgl_kernels.dispatch import torch_twin
 from minisgl_kernels.experts import route, run_experts
 from minisgl_kernels.norm import rms_norm
 
@@ -45,8 +44,8 @@ class MixtureOfExperts(nn.Module):
             self.shared = GatedMLP(
                 f"{name}.shared_experts", hidden_size, experts.shared_size, False, placement
             )
-        self.route = route if placement.fused_moe else inspect.unwrap(route)
-        self.run_experts = run_experts if placement.fused_moe else inspect.unwrap(run_experts)
+        self.route = route if placement.fused_moe else torch_twin(route)
+        self.run_experts = run_experts if placement.fused_moe else torch_twin(run_experts)
 
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
         hidden, experts = rms_norm(inputs.hidden, *inputs.norm), self.experts

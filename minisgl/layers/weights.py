@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minisgl.distributed.group import Group
 from minisgl_kernels.invariant import invariant_linear
 from minisgl_kernels.linear import linear
-from minisgl_kernels.quantised import FP8, Quantised
+from minisgl_kernels.quantised import FP8, SMALLEST_KERNEL_GROUP, Quantised
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Placement:
             )
             for axis, size in enumerate(format.block)
         )
-        if format.dtype == torch.int8 and group % 2:  # the share would split a byte
+        if group < SMALLEST_KERNEL_GROUP:
             return self.weight(*pieces)
         weight = self.weight(*pieces, dtype=format.dtype)
         scales = weight.new_empty(

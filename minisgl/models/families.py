@@ -7,7 +7,7 @@ import msgspec
 
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
-from minisgl.models.hf_config import Fields, HFConfig, common_fields, count_of, windows_of
+from minisgl.models.hf_config import Fields, HFConfig, common_fields, count_of, require_usual, windows_of
 
 
 def _llama(config: HFConfig) -> Fields:
@@ -57,6 +57,9 @@ def _qwen3_moe(config: HFConfig) -> Fields:
 
 def _minimax_m2(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 196608, "rope_theta": 5e6, "head_dim": 128} | config
+    require_usual(
+        config, use_qk_norm=True, qk_norm_type="per_layer", scoring_func="sigmoid", sliding_window=None
+    )
     fields = common_fields(config)
     # Published configs give the size, and transformers saves a share.
     share = (config.get("rope_parameters") or {}).get("partial_rotary_factor") or config.get(
@@ -87,8 +90,10 @@ def _minimax_m2(config: HFConfig) -> Fields:
 def _glm_moe_dsa(config: HFConfig) -> Fields:
     rotary_size, layers = count_of(config, "qk_rope_head_dim"), range(count_of(config, "num_hidden_layers"))
     fields = common_fields({"max_position_embeddings": 202752, "rms_norm_eps": 1e-5} | config)
-    if fields["rope_scaling"] or config.get("attention_bias") or count_of(config, "n_group", 1) > 1:
-        raise StartupError("config.json: GLM with rope scaling, attention_bias or n_group is not supported")
+    require_usual(config, attention_bias=False, n_group=1, scoring_func="sigmoid")
+    require_usual(config, rope_interleave=True, indexer_rope_interleave=True)
+    if fields["rope_scaling"]:
+        raise StartupError("config.json: this family is not supported with rope scaling")
     dense = config.get("first_k_dense_replace", 3)
     mlp_kinds = config.get("mlp_layer_types") or ["dense" if layer < dense else "sparse" for layer in layers]
     period, offset = count_of(config, "index_topk_freq", 1), config.get("index_skip_topk_offset", 2)

@@ -47,6 +47,13 @@ def count_of(config: HFConfig, key: str, default: int | None = None) -> int:
     return int(value)
 
 
+def require_usual(config: HFConfig, **usual: Any) -> None:
+    """For keys whose other values would describe a network that we don't build."""
+    for key, value in usual.items():
+        if config.get(key) not in (None, value):
+            raise StartupError(f"config.json: {key} {config[key]!r} is not supported in this family")
+
+
 def windows_of(config: HFConfig, window: int | None, first_layer: int) -> list[int | None]:
     if kinds := config.get("layer_types"):
         return [window if kind == "sliding_attention" else None for kind in kinds]

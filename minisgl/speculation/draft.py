@@ -4,7 +4,7 @@ The draft keeps its KV in pages of the same numbers. It computes a sequence's KV
 propose for it, so it costs nothing while speculation doesn't pay.
 """
 
-from collections import Counter
+import itertools
 from dataclasses import dataclass, field
 
 from minisgl.core.plan import Capacity, StepPlan
@@ -26,16 +26,16 @@ class DraftProposer:
     def has_proposal(self, lease: Lease) -> bool:
         return True
 
-    def propose(self, lease: Lease, count: int) -> list[int]:
-        return [0] * count  # the device puts the draft's tokens in their places
+    def propose(self, counts: dict[Lease, int]) -> dict[Lease, list[int]]:
+        """For those that the draft can catch up with in this step. The device fills in the tokens."""
+        leases = sorted(counts, key=self._lag)
+        lags = zip(leases, itertools.accumulate(map(self._lag, leases)), strict=True)
+        return {lease: [0] * counts[lease] for lease, lag in lags if lag <= self.capacity.max_prefill_tokens}
 
-    def complete(self, plan: StepPlan, leases: list[Lease]) -> None:
+    def complete(self, plan: StepPlan, counts: dict[Lease, int]) -> None:
         """Add the draft's steps: the tokens that it lacks, and then a step for each further proposal."""
-        counts = {lease: rows - 1 for lease, rows in Counter(leases).items() if rows > 1}
         first, budget = StepPlan(), self.capacity.max_prefill_tokens
-        for lease in sorted(
-            counts, key=lambda lease: len(lease.sequence.tokens) - self._progress(lease).length
-        ):
+        for lease in sorted(counts, key=self._lag):
             drafted, tokens = self._progress(lease), lease.sequence.tokens
             if not (chunk := tokens[drafted.length : drafted.length + budget]):
                 break
@@ -50,8 +50,7 @@ class DraftProposer:
             first.prompt_tokens += chunk
             first.num_sampled += drafted.length == len(tokens)
             budget -= len(chunk)
-        plan.draft_steps.append(first)
-        # Those that it has not caught up with get poor proposals, which are merely rejected.
+        plan.draft_steps += [first] if first.slots else []
         ready = [self.drafted[slot].lease for slot in first.slots[: first.num_sampled]]
         for level in range(1, max((counts[lease] for lease in ready), default=0)):
             going = [lease for lease in ready if counts[lease] > level]
@@ -60,6 +59,9 @@ class DraftProposer:
                 [len(lease.sequence.tokens) + level for lease in going],
             )
             plan.draft_steps.append(StepPlan(slots, [1] * len(slots), lengths, [], len(slots), len(slots)))
+
+    def _lag(self, lease: Lease) -> int:
+        return len(lease.sequence.tokens) - self._progress(lease).length
 
     def _progress(self, lease: Lease) -> _Drafted:
         drafted = self.drafted.get(lease.slot)

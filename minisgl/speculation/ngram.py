@@ -42,10 +42,12 @@ class NgramProposer:
             self.indices[lease.slot] = _Index(lease)
         return bool(self.indices[lease.slot].find())
 
-    def propose(self, lease: Lease, count: int) -> list[int]:
-        # Where the match reaches the end of the text, the text is repeating itself.
-        period = lease.sequence.tokens[self.indices[lease.slot].source :][:count]
-        return (period * count)[:count]
+    def propose(self, counts: dict[Lease, int]) -> dict[Lease, list[int]]:
+        # Where a match reaches the end of the text, the text is repeating itself.
+        return {
+            lease: (lease.sequence.tokens[self.indices[lease.slot].source :][:count] * count)[:count]
+            for lease, count in counts.items()
+        }
 
-    def complete(self, plan: StepPlan, leases: list[Lease]) -> None:
+    def complete(self, plan: StepPlan, counts: dict[Lease, int]) -> None:
         return

@@ -25,10 +25,11 @@ class Proposer(Protocol):
     def has_proposal(self, lease: Lease) -> bool:
         """By the confirmed tokens. It is asked before each `propose`."""
 
-    def propose(self, lease: Lease, count: int) -> list[int]: ...
+    def propose(self, counts: dict[Lease, int]) -> dict[Lease, list[int]]:
+        """Up to so many tokens for each."""
 
-    def complete(self, plan: StepPlan, leases: list[Lease]) -> None:
-        """`leases` has each decode row's, now that the scheduler has decided what fits."""
+    def complete(self, plan: StepPlan, counts: dict[Lease, int]) -> None:
+        """`counts` has how many of each one's tokens the scheduler found room for, which may be none."""
 
 
 @dataclass
@@ -62,11 +63,11 @@ class Speculation:
             return scheduler.plan()
         if scheduler.in_flight:
             return None
-        plan = scheduler.plan({lease: self.proposer.propose(lease, count) for lease, count in counts.items()})
-        if plan and plan.proposals:
-            leases = scheduler.in_flight[-1].sampled[: plan.num_decodes]
-            self.verifying = {lease: rows - 1 for lease, rows in Counter(leases).items() if rows > 1}
-            self.proposer.complete(plan, leases)
+        if plan := scheduler.plan(self.proposer.propose(counts)):
+            rows = Counter(scheduler.in_flight[-1].sampled[: plan.num_decodes])
+            counts = {lease: rows[lease] - 1 for lease in counts if lease in rows}
+            self.verifying = {lease: count for lease, count in counts.items() if count}
+            self.proposer.complete(plan, counts)
         return plan
 
     def learn(self, outputs: list[TokenOutput]) -> None:

@@ -23,6 +23,8 @@ def run_draft(draft: Network, plan: StepPlan, columns: Columns[Tensor], group: G
         else:
             draft.sampler.draw(draft.runner.logits, step.device, newest, may_filter=True)
         proposed.append(newest.clone())
+    if not plan.proposals:  # it is only catching up
+        return
     rows, places, level = [], [], 0
     for row, token in enumerate(plan.proposals):
         if token != NEWEST:

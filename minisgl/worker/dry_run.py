@@ -1,46 +1,12 @@
-"""All that a start decides before it loads a weight. --dry-run stops there."""
+"""--dry-run: the memory plan from a config alone, for this machine or for a GPU that it doesn't have."""
 
-import dataclasses
-
-import torch
-
-from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
-from minisgl.layers.attention import attention_shape
 from minisgl.models.checkpoint import read_spec
-from minisgl.models.decoder import Decoder
 from minisgl.models.draft_checkpoint import check_sizes, draft_config
-from minisgl.models.loader import check_weights
-from minisgl.models.weight_files import WeightFiles
-from minisgl.worker.device import choose_placement
-from minisgl.worker.memory import MemoryPlan, max_proposals, measure_budget, plan_memory
-from minisgl.worker.network import Blueprint
-
-
-def decide(
-    config: Config, group: Group, models: list[tuple[ModelSpec, WeightFiles | None]]
-) -> tuple[list[Blueprint], MemoryPlan]:
-    """For the model, and its draft if one follows. All that can be refused is, before the slow part."""
-    if config.gpu_memory_gib:  # the library backends would ask the card itself
-        config = dataclasses.replace(config, attention_backend="triton")
-    blueprints: list[Blueprint] = []
-    weightless = []
-    for spec, files in models:
-        placement = choose_placement(config, spec, group, files)
-        if placement.device.type == "cuda":
-            torch.cuda.set_device(placement.device)
-        if blueprints:  # the draft is whole on every rank, and only proposes, so its bits don't matter
-            placement = dataclasses.replace(placement, group=Group(), deterministic=False)
-            config = dataclasses.replace(config, deterministic=False, attention_backend="auto")
-        weightless.append(Decoder(spec, dataclasses.replace(placement, device=torch.device("meta"))))
-        if files:
-            check_weights(weightless[-1], files, spec.quantisation)
-        shape = attention_shape(spec, placement, config.max_running_requests + max_proposals(config))
-        blueprints.append(Blueprint(spec, files, placement, choose_backends(config, shape)))
-    _, _, placement, backends = blueprints[0]
-    return blueprints, plan_memory(config, placement, backends, measure_budget(config, placement), weightless)
+from minisgl.worker.decisions import decide
+from minisgl.worker.memory import MemoryPlan
 
 
 def plan_without_loading(config: Config, spec: ModelSpec) -> MemoryPlan:

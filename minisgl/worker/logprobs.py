@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minisgl.core.logprob import LOGPROB_FLOOR, Logprob
 from minisgl.core.plan import Join, StepPlan
+from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 from minisgl.layers.norm import Normed
 from minisgl.worker.device import upload
 from minisgl.worker.runner import Runner
@@ -22,7 +23,9 @@ class Scores(NamedTuple):
 
     @classmethod
     def of(cls, distributions: Tensor, tokens: Tensor, top: int) -> "Scores":
-        token_ids = torch.cat([tokens.long()[:, None], distributions.topk(top).indices], 1)
+        # Always as many as anyone may ask for, since the order of ties depends on the count.
+        likeliest = distributions.topk(min(MAX_TOP_LOGPROBS, distributions.shape[1]) if top else 0).indices
+        token_ids = torch.cat([tokens.long()[:, None], likeliest[:, :top]], 1)
         logprobs = distributions.gather(1, token_ids).nan_to_num_(LOGPROB_FLOOR).clamp_(min=LOGPROB_FLOOR)
         return cls(token_ids.to("cpu", non_blocking=True), logprobs.to("cpu", non_blocking=True))
 

@@ -37,8 +37,8 @@ def fixed_parts(
     gathered = 5 * logits // 2 if placement.group.size > 1 else 0
     copied_tokens = max(backends.prefill.scratch_tokens(context), backends.decode.scratch_tokens(context))
     widening = 1 + placement.dtype.itemsize if placement.fp8_cache else 1
-    scratch = cache_bytes(model) // spec.num_layers * copied_tokens * widening
-    index_scores = 4 * max(SCRATCH_SCORES, context) if spec.latent else 0
+    scratch = max(cache_bytes(one) // one.spec.num_layers for one in models) * copied_tokens * widening
+    index_scores = 4 * max(SCRATCH_SCORES, context) if any(one.spec.latent for one in models) else 0
     graphs = per_token * max(graph_rows, capacity.max_mixed_step_tokens) + gathered + index_scores
     return {
         "weights": _weight_bytes(model, on_gpu),

@@ -16,8 +16,8 @@ from minisgl.distributed.group import Group
 from minisgl.layers.norm import Normed
 from minisgl.models.loader import untie_if_different
 from minisgl.models.weight_files import WeightFiles
+from minisgl.worker.decisions import decide
 from minisgl.worker.drafting import run_draft
-from minisgl.worker.dry_run import decide
 from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
 from minisgl.worker.network import Network

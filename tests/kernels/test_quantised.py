@@ -33,7 +33,13 @@ REAL = [(rows, *size, 128, 128) for rows in (1, 16, 100, 250, 1001) for size in 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "lines", "depth", "scale_lines", "group"),
-    [(1, 24, 1152, 4, 128), (5, 128, 256, 64, 64), (70, 36, 128, 2, 128), (3, 16, 128, 8, 8), *REAL * ON_GPU],
+    [
+        (1, 24, 1152, 4, 128),
+        (5, 128, 256, 64, 64),
+        (70, 36, 128, 2, 128),
+        (3, 16, 128, 8, 32),
+        *REAL * ON_GPU,
+    ],
 )
 def test_fp8_products(dtype, rows, lines, depth, scale_lines, group, gated):
     weight, inputs = random_fp8(lines, depth, scale_lines, group), exact_in_fp8(rows, depth, dtype)
@@ -63,7 +69,7 @@ def random_int4(lines, depth, scale_lines, group):
 
 
 @pytest.mark.parametrize(("make", "scale_lines"), [(random_fp8, 32), (random_int4, 1)])
-@pytest.mark.parametrize(("tokens", "group"), [(2, 64), (20, 32), (2, 16), *[(3, 128), (900, 128)] * ON_GPU])
+@pytest.mark.parametrize(("tokens", "group"), [(2, 64), (20, 32), *[(3, 128), (900, 128)] * ON_GPU])
 def test_quantised_experts(dtype, make, scale_lines, tokens, group):
     experts, hidden_size, width = (16, 1024, 384) if group == 128 else (3, 128, 64)
     gate_up = make(experts * 2 * width, hidden_size, scale_lines, group).unflatten(0, (experts, -1))
