@@ -7,7 +7,9 @@ from llguidance import LLMatcher
 
 from minisgl import LLM, SamplingParams
 from minisgl.core.messages import Abort, Admitted, Failed, Grammar, Rejected, Request, TokenOutput
-from tests.checkpoints import EOS
+from minisgl.worker import sampler
+from minisgl_kernels.dispatch import triton_twin
+from tests.checkpoints import EOS, write_checkpoint
 
 PATTERN = r"(ab|c[0-9]{3}){8}é!"
 
@@ -60,6 +62,17 @@ def test_output_follows_the_grammar_through_preemption_and_a_crash_and_equals_th
         *spoken, last = tokens = tokens_of(events, one.id)
         assert tokens == tokens_of(run(engine, [one]), one.id)
         assert not one.grammar or (last == EOS and re.fullmatch(PATTERN, bytes(spoken).decode()))
+
+
+@pytest.mark.parametrize("vocab_size", [319, 320, 321])
+def test_the_triton_kernel_reads_every_rows_mask_whatever_the_vocabularys_size(
+    tmp_path, monkeypatch, vocab_size
+):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(sampler, "apply_masks", triton_twin(sampler.apply_masks.__wrapped__))
+    with LLM(write_checkpoint(tmp_path, vocab_size=vocab_size), "float32", num_pages=256) as llm:
+        outputs = llm.generate([[1], [2], [3]], SamplingParams(1.0, regex=r"\[a[0-9]!"))
+    assert all(re.fullmatch(r"\[a[0-9]!", output["text"]) for output in outputs)
 
 
 def test_a_forward_pass_starts_before_the_token_that_its_mask_needs_is_back(engine, monkeypatch):

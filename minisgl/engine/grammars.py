@@ -80,8 +80,10 @@ class Grammars:
         """`requests` has the id for each row. Those whose grammar can't go on are returned as failed."""
         rows = [row for row, request_id in requests.items() if request_id in self.matchers]
         entries = [self.matchers[requests[row]] for row in rows]
+        # llguidance adds a word where the vocabulary fills its last one, and the kernel counts on none.
+        size = 4 * -(-self.tokenizer.vocab_size // 32) if isinstance(self.tokenizer, LLTokenizer) else 0
         # In turn: most masks take microseconds, which is less than it takes to wake another thread.
-        bits = b"".join(matcher.compute_bitmask() for matcher, _ in entries)
+        bits = b"".join(matcher.compute_bitmask()[:size] for matcher, _ in entries)
         failures = [
             Failed(requests[row], f"{field} can't be followed any further: {_reason(matcher)}", field)
             for row, (matcher, field) in zip(rows, entries, strict=True)
