@@ -33,7 +33,7 @@ _ARTICLE = (
 )
 # Model-written, like the code and the article.
 PROMPTS = {
-    "editing code": f"Rename `rows` to `orders`. Give the whole code again.\n\n```python\n{_CODE}```",
+    "editing code": f"Add type hints to both functions in this code.\n\n```python\n{_CODE}```",
     "summarising": f"Summarise this article in three sentences.\n\n{_ARTICLE}",
     "open chat": "I have a free weekend and no plans. What could I do?",
 }
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--task", choices=PROMPTS, help="run only this one")
     arguments = parser.parse_args()
     llm = LLM(
         arguments.model,
@@ -54,7 +55,8 @@ def main() -> None:
     assert llm._engine
     engine, totals = llm._engine, llm._engine.scheduler.totals
     llm.generate("Hello", SamplingParams(max_tokens=8))
-    for task, prompt in PROMPTS.items():
+    for task in [arguments.task] if arguments.task else PROMPTS:
+        prompt = PROMPTS[task]
         # One loaded model serves all three, so that they run back to back. An unused draft costs no time.
         for algorithm in (None, "ngram", "draft"):
             engine.speculation = Speculation(algorithm, engine.scheduler.capacity) if algorithm else None
@@ -67,6 +69,7 @@ def main() -> None:
             speed = len(output["token_ids"]) / (time.perf_counter() - start)
             if algorithm is None:
                 plain_speed, plain_text = speed, output["text"]
+                print(json.dumps({"task": task, "text": plain_text}))  # a mere copy would flatter `ngram`
             figures = {
                 "tokens": len(output["token_ids"]),
                 "tok/s": round(speed, 2),

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import json
 import subprocess
 import sys
 
@@ -131,3 +132,30 @@ def test_the_cpu_path_runs_without_triton(tiny_llama):
     )
     done = subprocess.run([sys.executable, "-c", script, tiny_llama], capture_output=True, text=True)
     assert done.stdout == "3\n", done.stderr
+
+
+def test_chat_returns_a_forced_call_that_can_go_back_into_the_conversation(tiny_llama):
+    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tools, chat = (
+        [{"type": "function", "function": {"name": "lamp", "parameters": schema}}],
+        [{"role": "user", "content": "Hi"}],
+    )
+    with LLM(tiny_llama, "float32", max_seq_len_override=2048) as llm:
+        (output,) = llm.chat(
+            chat,
+            SamplingParams(max_tokens=200),
+            tools=tools,
+            tool_choice="required",
+            parallel_tool_calls=False,
+        )
+        (call,) = output["tool_calls"]
+        chat += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "done"},
+        ]
+        (later,) = llm.chat(chat, SamplingParams(max_tokens=1), tools=tools)
+    assert call["function"]["name"] == "lamp" and json.loads(call["function"]["arguments"])["on"] in (
+        True,
+        False,
+    )
+    assert later["prompt_tokens"] > output["prompt_tokens"]
