@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 
-from minisgl.core.plan import NEWEST, StepResult
+from minisgl.core.plan import NEWEST, REJECTED, StepResult
 
 VOCAB = 4  # few tokens, so that prefixes collide and stop ids come up
 
@@ -56,8 +56,8 @@ class FakeDevice:
         results = []
         for row, (slot, token) in enumerate(zip(plan.slots, drawn, strict=False)):
             proposed = proposals[row] if row < plan.num_decodes else NEWEST
-            results.append([token] if proposed == NEWEST or results[-1] == [proposed] else [])
-            if results[-1]:
+            results.append(token if proposed == NEWEST or results[-1] == proposed else REJECTED)
+            if results[-1] != REJECTED:
                 self.newest[slot] = token
         return StepResult(results)
 

@@ -7,6 +7,7 @@ from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
 NEWEST = -1  # in place of the token that a slot sampled last, which only the device may know yet
+REJECTED = -1  # in place of the token of a row that follows a wrong proposal
 
 
 class Capacity(Struct, frozen=True):
@@ -93,10 +94,14 @@ class Masks(Struct, tag=True):
     rows: list[int]
     bits: bytes  # for each of those rows, a bit for each token, in int32 words
 
+    @staticmethod
+    def bytes_per_row(vocab_size: int) -> int:
+        return 4 * -(-vocab_size // 32)
+
 
 class StepResult(Struct, tag=True):
-    tokens: list[list[int]]  # for each sampled row; none after a proposal that was rejected
-    logprobs: dict[int, list[Logprob]] = {}  # of those tokens, for the rows that want them
+    tokens: list[int]  # for each sampled row
+    logprobs: dict[int, Logprob] = {}  # of those tokens, for the rows that want them
     prompt_logprobs: list[list[Logprob]] = []  # for each scored chunk
 
 

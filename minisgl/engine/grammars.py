@@ -81,7 +81,9 @@ class Grammars:
         rows = [row for row, request_id in requests.items() if request_id in self.matchers]
         entries = [self.matchers[requests[row]] for row in rows]
         # llguidance adds a word where the vocabulary fills its last one, and the kernel counts on none.
-        size = 4 * -(-self.tokenizer.vocab_size // 32) if isinstance(self.tokenizer, LLTokenizer) else 0
+        size = (
+            Masks.bytes_per_row(self.tokenizer.vocab_size) if isinstance(self.tokenizer, LLTokenizer) else 0
+        )
         # In turn: most masks take microseconds, which is less than it takes to wake another thread.
         bits = b"".join(matcher.compute_bitmask()[:size] for matcher, _ in entries)
         failures = [

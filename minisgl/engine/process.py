@@ -62,8 +62,8 @@ class SchedulerProcess:
 
     def _patience(self) -> float:
         """Masks must make their round trip within one forward pass, which on a GPU allows no sleep."""
-        grammars, on_gpu = self.engine.grammars, self.workers.ready.chosen_flags["device"] == "cuda"
-        if grammars.matchers and on_gpu:
+        grammars = self.engine.grammars
+        if grammars.matchers and self.device == "cuda":
             return 0
         return _POLL_SECONDS_WHILE_COMPILING if grammars.compiling else _POLL_SECONDS
 

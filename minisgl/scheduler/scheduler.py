@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
-from minisgl.core.plan import NEWEST, Capacity, Join, StepPlan, StepResult
+from minisgl.core.plan import NEWEST, REJECTED, Capacity, Join, StepPlan, StepResult
 from minisgl.scheduler import quarantine
 from minisgl.scheduler.page_pool import PagePool
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
@@ -93,19 +93,22 @@ class Scheduler:
         for lease, logprobs in zip(scored, result.prompt_logprobs, strict=True):
             if lease.prompt_logprobs:
                 lease.prompt_logprobs += logprobs
-        for row, (lease, tokens) in enumerate(zip(sampled, result.tokens, strict=True)):
-            if lease.released or not tokens:
+        for row, (lease, token) in enumerate(zip(sampled, result.tokens, strict=True)):
+            if lease.released or token == REJECTED:
                 continue
             lease.num_pending_tokens -= 1
-            tokens, finish_reason = lease.sequence.extend(tokens)
-            self.totals.output_tokens += len(tokens)
-            outputs.append(output := _output(lease.sequence, tokens, finish_reason))
-            if row in result.logprobs:
-                output.logprobs = result.logprobs[row][: len(tokens)]
+            if lease.sequence.request.params.max_tokens == 0:  # only its prompt was wanted
+                output = _output(lease.sequence, [], "length")
+            else:
+                output = _output(lease.sequence, [token], lease.sequence.append(token))
+                self.totals.output_tokens += 1
+                if row in result.logprobs:
+                    output.logprobs = [result.logprobs[row]]
+            outputs.append(output)
             if lease.prompt_logprobs:
                 output.prompt_logprobs, lease.prompt_logprobs = lease.prompt_logprobs, None
                 lease.sequence.wants_prompt_scored = False
-            if finish_reason:
+            if output.finish_reason:
                 self._release(lease)
         return outputs
 
@@ -162,7 +165,7 @@ class Scheduler:
 
     def _take_back_rejected(self, sampled: list[Lease], result: StepResult, num_proposed: int) -> None:
         """Their cells no longer count as computed, and so can't reach the radix tree."""
-        rejected = [lease for lease, tokens in zip(sampled, result.tokens, strict=True) if not tokens]
+        rejected = [lease for lease, token in zip(sampled, result.tokens, strict=True) if token == REJECTED]
         for lease in rejected:
             lease.num_planned_tokens -= 1
             lease.num_pending_tokens -= 1

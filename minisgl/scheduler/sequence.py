@@ -20,20 +20,15 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # what the cache held of the prompt when it first ran
         self.num_crashes = self.length_at_crash = 0  # see quarantine.py
 
-    def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
-        """Append sampled tokens up to the one that ends the sequence. Returns those that were kept."""
-        if len(self.tokens) == self.max_len:  # only its prompt was wanted
-            return [], "length"
-        for count, token in enumerate(tokens, 1):
-            self.tokens.append(token)
-            if token in self.request.stop_ids:
-                return tokens[:count], "stop"
-            if len(self.tokens) == self.max_len:
-                return tokens[:count], "length"
-        return tokens, None
+    def append(self, token: int) -> FinishReason | None:
+        """Returns why the sequence ends with this token, if it does."""
+        self.tokens.append(token)
+        if token in self.request.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_len else None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Lease:
     """A sequence's hold on a slot and on pages. Its counts include steps that are still in flight."""
 

@@ -6,6 +6,7 @@ propose for it, so it costs nothing while speculation doesn't pay.
 
 import itertools
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from minisgl.core.plan import Capacity, StepPlan
 from minisgl.scheduler.sequence import Lease
@@ -13,7 +14,6 @@ from minisgl.scheduler.sequence import Lease
 
 @dataclass
 class _Drafted:
-    lease: Lease
     length: int = 0  # confirmed tokens whose KV the draft has
     pages: list[int] = field(default_factory=list)  # that hold it
 
@@ -21,7 +21,7 @@ class _Drafted:
 class DraftProposer:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity, self.cost = capacity, capacity.draft_cost
-        self.drafted: dict[int, _Drafted] = {}  # by slot
+        self.drafted = WeakKeyDictionary[Lease, _Drafted]()
 
     def has_proposal(self, lease: Lease) -> bool:
         return True
@@ -35,15 +35,14 @@ class DraftProposer:
     def complete(self, plan: StepPlan, counts: dict[Lease, int]) -> None:
         """Add the draft's steps: the tokens that it lacks, and then a step for each further proposal."""
         first, budget = StepPlan(), self.capacity.max_prefill_tokens
-        for lease in sorted(counts, key=self._lag):
+        for lease in (leases := sorted(counts, key=self._lag)):
             drafted, tokens = self._progress(lease), lease.sequence.tokens
             if not (chunk := tokens[drafted.length : drafted.length + budget]):
                 break
             drafted.length += len(chunk)
             # The device's table still has the old page in the place of one that was adopted just now.
-            drafted.pages = lease.pages[: lease.num_sent_pages] + [-1] * (
-                len(lease.pages) - lease.num_sent_pages
-            )
+            num_unsent = len(lease.pages) - lease.num_sent_pages
+            drafted.pages = lease.pages[: lease.num_sent_pages] + [-1] * num_unsent
             first.slots.append(lease.slot)
             first.counts.append(len(chunk))
             first.lengths.append(drafted.length)
@@ -51,26 +50,20 @@ class DraftProposer:
             first.num_sampled += drafted.length == len(tokens)
             budget -= len(chunk)
         plan.draft_steps += [first] if first.slots else []
-        ready = [self.drafted[slot].lease for slot in first.slots[: first.num_sampled]]
+        ready = leases[: first.num_sampled]
         for level in range(1, max((counts[lease] for lease in ready), default=0)):
             going = [lease for lease in ready if counts[lease] > level]
-            slots, lengths = (
-                [lease.slot for lease in going],
-                [len(lease.sequence.tokens) + level for lease in going],
-            )
+            slots = [lease.slot for lease in going]
+            lengths = [len(lease.sequence.tokens) + level for lease in going]
             plan.draft_steps.append(StepPlan(slots, [1] * len(slots), lengths, [], len(slots), len(slots)))
 
     def _lag(self, lease: Lease) -> int:
         return len(lease.sequence.tokens) - self._progress(lease).length
 
     def _progress(self, lease: Lease) -> _Drafted:
-        drafted = self.drafted.get(lease.slot)
-        if not drafted or drafted.lease is not lease:
-            drafted = self.drafted[lease.slot] = _Drafted(lease)
+        drafted = self.drafted.setdefault(lease, _Drafted())
         if drafted.pages != lease.pages[: len(drafted.pages)]:  # it has adopted a page of the radix tree
             kept = next(index for index, page in enumerate(drafted.pages) if page != lease.pages[index])
-            drafted.length, drafted.pages = (
-                min(drafted.length, kept * self.capacity.page_size),
-                drafted.pages[:kept],
-            )
+            drafted.length = min(drafted.length, kept * self.capacity.page_size)
+            del drafted.pages[kept:]
         return drafted

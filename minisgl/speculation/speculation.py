@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from minisgl.core.messages import TokenOutput
 from minisgl.core.plan import Capacity, StepPlan
@@ -34,7 +35,6 @@ class Proposer(Protocol):
 
 @dataclass
 class _Record:
-    lease: Lease
     accepted: float = 0
     rejected: float = 0
 
@@ -51,7 +51,7 @@ class Speculation:
     def __init__(self, algorithm: str, capacity: Capacity) -> None:
         self.capacity = capacity
         self.proposer: Proposer = NgramProposer() if algorithm == "ngram" else DraftProposer(capacity)
-        self.records: dict[int, _Record] = {}  # by slot
+        self.records = WeakKeyDictionary[Lease, _Record]()
         self.verifying: dict[Lease, int] = {}  # how many proposals each has in the step in flight
 
     def plan(self, scheduler: Scheduler) -> StepPlan | None:
@@ -74,7 +74,7 @@ class Speculation:
         """After each commit."""
         made = Counter(output.id for output in outputs) if self.verifying else {}
         for lease, count in self.verifying.items():
-            record, accepted = self.records[lease.slot], max(0, made[lease.sequence.request.id] - 1)
+            record, accepted = self.records[lease], max(0, made[lease.sequence.request.id] - 1)
             record.fade(_MEMORY)
             record.accepted += accepted
             record.rejected += accepted < count
@@ -90,9 +90,7 @@ class Speculation:
         for lease in scheduler.running.values():
             if not lease.decoding or lease.sequence.request.grammar:
                 continue
-            record = self.records.get(lease.slot)
-            if not record or record.lease is not lease:
-                record = self.records[lease.slot] = _Record(lease)
+            record = self.records.setdefault(lease, _Record())
             # One more is worth it while it raises the stream's rate, in tokens for a plain step's time.
             chances: list[float] = []
             rate = 1.0

@@ -52,11 +52,11 @@ class OutputLogprobs:
         return {row: tops[slot] for row, slot in enumerate(slots) if slot in tops} if tops else {}
 
 
-def read_rows(scores: Scores, tops: dict[int, int]) -> dict[int, list[Logprob]]:
+def read_rows(scores: Scores, tops: dict[int, int]) -> dict[int, Logprob]:
     entries = scores.read()
     for row, top in tops.items():
         del entries[row].top_ids[top:], entries[row].top_logprobs[top:]
-    return {row: [entries[row]] for row in tops}
+    return {row: entries[row] for row in tops}
 
 
 def score_prompts(runner: Runner, states: Normed, plan: StepPlan) -> list[list[Scores]]:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from minisgl.core import SamplingParams
-from minisgl.core.plan import NEWEST, Join, Masks, StepPlan
+from minisgl.core.plan import NEWEST, REJECTED, Join, Masks, StepPlan
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
 from minisgl_kernels.cutoffs import find_cutoffs
 from minisgl_kernels.masks import apply_masks
 from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
 
-REJECTED = -1  # in place of the token of a row whose proposal was wrong
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e20  # its inverse must stay above zero in float32
 

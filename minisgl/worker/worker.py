@@ -22,7 +22,7 @@ from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
 from minisgl.worker.network import Network
 from minisgl.worker.runner import Step
-from minisgl.worker.sampler import REJECTED, Sampler
+from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.warm_up import warm_up_plans
@@ -116,7 +116,7 @@ class Worker:
         if event is not None:
             event.synchronize()
         return StepResult(
-            [[] if token == REJECTED else [token] for token in tokens.tolist()],
+            tokens.tolist(),
             read_rows(scores, tops) if scores else {},
             [[entry for part in parts for entry in part.read()] for parts in prompt_scores],
         )
@@ -169,7 +169,7 @@ class Worker:
                 self.draft.forward(*self.draft.load(plan))
             self.submit(plan)
             if plan.awaits_masks:
-                self.submit_masks(Masks([0], b"\xff" * 4 * -(-self.sampler.vocab_size // 32)))
+                self.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(self.sampler.vocab_size)))
         self.network.capture(capacity, graph_rows)
         if self.draft:
             few_tokens = min(capacity.max_mixed_step_tokens, _DRAFT_GRAPH_TOKENS)
