@@ -108,8 +108,6 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="keep only the first so many")
     arguments = parser.parse_args()
-    if arguments.folder.is_dir() and any(arguments.folder.glob("*.safetensors")):
-        parser.error(f"{arguments.folder} holds a real model, whose config and tokenizer would be lost")
     write_model(arguments.name, arguments.folder, arguments.layers)
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -61,9 +61,24 @@ def word(token_id: int) -> str:
     return f"t{token_id}" if token_id else EOS
 
 
-def write_model(shape: Shape, folder: Path) -> None:
+def write_model(shape: Shape, folder: Path, tokenizer_source: str | None = None) -> None:
+    if any(folder.glob("*.safetensors")):
+        raise SystemExit(f"error: {folder} holds a real model, whose config and tokenizer would be lost")
     folder.mkdir(parents=True, exist_ok=True)
-    words = WordLevel({word(token_id): token_id for token_id in range(shape.vocab_size)}, unk_token=word(1))
+    config = hf_config(shape)
+    if tokenizer_source:
+        from transformers import AutoTokenizer  # takes seconds
+
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
+        tokenizer.save_pretrained(folder)
+        config |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    else:
+        _write_word_tokenizer(shape.vocab_size, folder)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_word_tokenizer(vocab_size: int, folder: Path) -> None:
+    words = WordLevel({word(token_id): token_id for token_id in range(vocab_size)}, unk_token=word(1))
     tokenizer = Tokenizer(words)
     tokenizer.pre_tokenizer = WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -72,8 +87,7 @@ def write_model(shape: Shape, folder: Path) -> None:
         "eos_token": EOS,
         "chat_template": "{% for message in messages %}{{ message['content'] }} {% endfor %}",
     }
-    for name, content in (("config.json", hf_config(shape)), ("tokenizer_config.json", tokenizer_config)):
-        (folder / name).write_text(json.dumps(content, indent=2))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
 
 
 def hf_config(shape: Shape) -> dict[str, Any]:
@@ -104,14 +118,13 @@ def hf_config(shape: Shape) -> dict[str, Any]:
     return config
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    if arguments.folder.is_dir() and any(arguments.folder.glob("*.safetensors")):
-        parser.error(f"{arguments.folder} holds a real model, whose config and tokenizer would be lost")
-    write_model(SHAPES[arguments.shape], arguments.folder)
+    parser.add_argument("--tokenizer", help="a folder or hub id, whose tokenizer and vocabulary to take")
+    arguments = parser.parse_args(argv)
+    write_model(SHAPES[arguments.shape], arguments.folder, arguments.tokenizer)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import asyncio
 import json
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
@@ -66,10 +67,10 @@ async def _compare(url: str) -> None:
             )
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.structured", description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:1919")
-    asyncio.run(_compare(parser.parse_args().url))
+    asyncio.run(_compare(parser.parse_args(argv).url))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import chaos, footprint, offline, online, scaling, soak
+from benchmarks import chaos, footprint, offline, online, scaling, soak, structured
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths
@@ -77,6 +77,21 @@ def test_online(tmp_path, capsys):
     [row] = printed_rows(capsys)
     assert row["chunks/token"] > 0.9
     assert all(row[name].keys() == {"p50", "p99", "p99.9"} for name in ("ttft_ms", "gap_ms", "total_ms"))
+
+
+def test_structured_on_a_shape_with_a_borrowed_tokenizer(tiny_llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(structured, "_TOKENS", 12)
+    write_model(TINY, tmp_path, str(tiny_llama))
+    with Server(tmp_path, "--dummy-weight", "--num-pages", 1024) as server:
+        structured.main(["--url", server.url])
+    assert [row["case"] for row in printed_rows(capsys)] == ["no schema", "free strings", "bounded strings"]
+
+
+def test_a_shape_is_not_written_over_a_real_model(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(SystemExit, match="holds a real model"):
+        write_model(TINY, tmp_path)
+    assert not (tmp_path / "config.json").exists()
 
 
 def test_online_without_aiohttp_says_how_to_install_it(monkeypatch):
