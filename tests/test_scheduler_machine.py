@@ -23,7 +23,7 @@ tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
 def short_prefixes_are_shared(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_TOKENS", 2)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 1)
-    monkeypatch.setattr(ngram, "MATCHED_TOKENS", 1)
+    monkeypatch.setattr(ngram, "MATCH_LENGTHS", (2, 1))
 
 
 class SchedulerMachine(RuleBasedStateMachine):

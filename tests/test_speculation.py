@@ -7,7 +7,9 @@ import torch
 
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.cli import parse_flags
+from minisgl.core.messages import Request
 from minisgl.models.checkpoint import read_spec
+from minisgl.scheduler.sequence import Lease, Sequence
 from minisgl.speculation import ngram
 from minisgl.worker.dry_run import plan_without_loading
 from tests.checkpoints import write_checkpoint
@@ -100,6 +102,25 @@ def test_proposals_follow_acceptance_and_load(tiny_llama, monkeypatch):
         )
         llm.generate([[1]], repeating)
         assert 0 < totals.proposed_tokens < 60
+
+
+@pytest.mark.parametrize(
+    ("text", "proposed"),
+    [
+        ("abcXYZ-bcPQR-abc", "XYZ"),  # three tokens, over a later match of two
+        ("abXYZ-abPQR+ab", "PQR"),
+        ("aXYZ-a", None),
+        ("abab", "aba"),
+        ("a", None),
+    ],
+)
+def test_ngram_proposes_from_the_longest_and_then_the_latest_match(text, proposed):
+    request = Request(0, list(text.encode()), SamplingParams(), 0, frozenset())
+    proposer, lease = ngram.NgramProposer(), Lease(Sequence(request, 100), 0, [], 0, 0)
+    found = bytes(proposer.propose({lease: 3})[lease]).decode() if proposer.has_proposal(lease) else None
+    assert found == proposed
+    del lease
+    assert not proposer.indices
 
 
 def test_a_draft_proposes_only_once_it_has_caught_up(tiny_llama):

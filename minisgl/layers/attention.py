@@ -22,15 +22,13 @@ class CacheBuffer(NamedTuple):
 def attention_shape(spec: ModelSpec, placement: Placement, max_rows: int) -> AttentionShape:
     heads, kv_heads = (len(placement.group.share(count)) for count in (spec.num_heads, spec.num_kv_heads))
     return AttentionShape(
-        *(
-            heads,
-            kv_heads,
-            spec.head_dim,
-            max_rows,
-            frozenset(spec.windows),
-            placement.dtype,
-            placement.device,
-        ),
+        heads,
+        kv_heads,
+        spec.head_dim,
+        max_rows,
+        frozenset(spec.windows),
+        placement.dtype,
+        placement.device,
         fp8_cache=placement.fp8_cache,
         is_latent=spec.latent is not None,
     )
