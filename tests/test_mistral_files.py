@@ -105,6 +105,19 @@ def test_bad_or_unsupported_params_are_named(own, key, value):
         open_checkpoint(Config(str(own)))
 
 
+def test_the_context_may_be_given_as_max_seq_len(own):
+    edit_json(own / "params.json", max_seq_len=700)
+    assert read_spec(Config(str(own))).max_positions == 512
+    edit_json(own / "params.json", remove=["max_position_embeddings"])
+    assert read_spec(Config(str(own))).max_positions == 700
+
+
+def test_another_activation_is_refused(own):
+    edit_json(own / "params.json", activation="gelu")
+    with pytest.raises(StartupError, match=r"^params.json: .*'gelu' is not supported"):
+        read_spec(Config(str(own)))
+
+
 @pytest.mark.parametrize("content", ["", "{}", '{"config": 1}', '{"config": {"version": "v99"}}'])
 def test_a_broken_tokenizer_is_named(own, content):
     (own / "tekken.json").write_text(content)

@@ -4,26 +4,29 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+Count = Annotated[int, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, lt=1e38)]  # and finite in float32
+
 
 class LinearScaling(Struct, frozen=True, tag="linear", tag_field="rope_type"):
-    factor: float
+    factor: Positive
 
 
 class Llama3Scaling(Struct, frozen=True, tag="llama3", tag_field="rope_type"):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
 
 
 class YarnScaling(Struct, frozen=True, tag="yarn", tag_field="rope_type"):
-    factor: float
-    original_max_position_embeddings: int
-    attention_factor: float | None = None
+    factor: Positive
+    original_max_position_embeddings: Count
+    attention_factor: Positive | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
-    beta_fast: float = 32
-    beta_slow: float = 1
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
     truncate: bool = True
 
 
@@ -55,10 +58,7 @@ class Latent(Struct, frozen=True):
 
 class Quantisation(Struct, frozen=True):
     method: Literal["fp8", "w4afp8"]
-    block: tuple[Annotated[int, Meta(gt=0)], Annotated[int, Meta(gt=0)]] = (
-        128,
-        128,
-    )  # that shares an FP8 scale
+    block: tuple[Count, Count] = (128, 128)  # that shares an FP8 scale
     on_load: bool = False  # the checkpoint holds floats
 
 
@@ -86,9 +86,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     experts: Experts | None = None
     latent: Latent | None = None
     quantisation: Quantisation | None = None
-    renames: tuple[
-        tuple[str, str], ...
-    ] = ()  # replacements, in turn, from our tensor names to the stored ones
+    renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
 
     @property
     def rank_counts(self) -> list[int]:

@@ -7,34 +7,46 @@ import msgspec
 
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
-from minisgl.models.hf_config import Fields, HFConfig, common_fields, count_of, require_usual, windows_of
+from minisgl.models.hf_config import (
+    Fields,
+    HFConfig,
+    common_fields,
+    count_of,
+    layer_kinds,
+    number_of,
+    require_usual,
+    rotary_share,
+    switch_of,
+    windows_of,
+)
 
 
 def _llama(config: HFConfig) -> Fields:
-    bias = bool(config.get("attention_bias"))
+    bias = switch_of(config, "attention_bias")
     return common_fields({"max_position_embeddings": 2048} | config) | {
         "qkv_bias": bias,
         "output_bias": bias,
-        "mlp_bias": bool(config.get("mlp_bias")),
+        "mlp_bias": switch_of(config, "mlp_bias"),
     }
 
 
 def _mistral(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096} | config
-    return common_fields(config) | {"windows": windows_of(config, config["sliding_window"], first_layer=0)}
+    return common_fields(config) | {"windows": windows_of(config, first_layer=0)}
 
 
 def _qwen2(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28} | config
-    window = config["sliding_window"] if config.get("use_sliding_window") else None
+    if not switch_of(config, "use_sliding_window"):
+        config["sliding_window"] = None
     return common_fields(config) | {
         "qkv_bias": True,
-        "windows": windows_of(config, window, config["max_window_layers"]),
+        "windows": windows_of(config, config["max_window_layers"]),
     }
 
 
 def _qwen3(config: HFConfig) -> Fields:
-    bias = bool(config.get("attention_bias"))
+    bias = switch_of(config, "attention_bias")
     return _qwen2({"head_dim": 128} | config) | {"qkv_bias": bias, "output_bias": bias, "qk_norm": "head"}
 
 
@@ -49,7 +61,7 @@ def _qwen3_moe(config: HFConfig) -> Fields:
             "count": count,
             "per_token": count_of(config, "num_experts_per_tok", 8),
             "mlp_size": count_of(config, "moe_intermediate_size"),
-            "renormalise": bool(config.get("norm_topk_prob")),
+            "renormalise": switch_of(config, "norm_topk_prob"),
             "layers": [layer for layer in layers if layer not in dense],
         }
     }
@@ -57,19 +69,12 @@ def _qwen3_moe(config: HFConfig) -> Fields:
 
 def _minimax_m2(config: HFConfig) -> Fields:
     config = {"max_position_embeddings": 196608, "rope_theta": 5e6, "head_dim": 128} | config
-    require_usual(
-        config, use_qk_norm=True, qk_norm_type="per_layer", scoring_func="sigmoid", sliding_window=None
-    )
+    require_usual(config, use_qk_norm=True, qk_norm_type="per_layer", sliding_window=None)
+    require_usual(config, scoring_func="sigmoid", use_routing_bias=True, shared_intermediate_size=0)
     fields = common_fields(config)
     # Published configs give the size, and transformers saves a share.
-    share = (config.get("rope_parameters") or {}).get("partial_rotary_factor") or config.get(
-        "partial_rotary_factor"
-    )
-    rotary_size = (
-        int(share * fields["head_dim"]) if share else count_of(config, "rotary_dim", fields["head_dim"])
-    )
     return fields | {
-        "rotary_size": rotary_size,
+        "rotary_size": count_of(config, "rotary_dim", int(rotary_share(config) * fields["head_dim"])),
         "qk_norm": "projection",
         "experts": {
             "count": count_of(config, "num_local_experts"),
@@ -90,19 +95,13 @@ def _minimax_m2(config: HFConfig) -> Fields:
 def _glm_moe_dsa(config: HFConfig) -> Fields:
     rotary_size, layers = count_of(config, "qk_rope_head_dim"), range(count_of(config, "num_hidden_layers"))
     fields = common_fields({"max_position_embeddings": 202752, "rms_norm_eps": 1e-5} | config)
-    require_usual(config, attention_bias=False, n_group=1, scoring_func="sigmoid")
+    require_usual(config, attention_bias=False, n_group=1, scoring_func="sigmoid", topk_method="noaux_tc")
     require_usual(config, rope_interleave=True, indexer_rope_interleave=True)
     if fields["rope_scaling"]:
         raise StartupError("config.json: this family is not supported with rope scaling")
     dense = config.get("first_k_dense_replace", 3)
-    mlp_kinds = config.get("mlp_layer_types") or ["dense" if layer < dense else "sparse" for layer in layers]
-    period, offset = count_of(config, "index_topk_freq", 1), config.get("index_skip_topk_offset", 2)
-    indexers = config.get("indexer_types") or config.get("index_topk_pattern")
-    indexers = indexers or ["S" if max(layer - offset + 1, 0) % period else "F" for layer in layers]
-    if min(len(mlp_kinds), len(indexers)) < len(layers) or indexers[0] not in ("F", "full"):
-        raise StartupError(
-            "config.json: mlp_layer_types and indexer_types must cover all layers, and start with an indexer"
-        )
+    mlp_kinds = layer_kinds(config, "mlp_layer_types", "dense", "sparse")
+    mlp_kinds = mlp_kinds or ["dense" if layer < dense else "sparse" for layer in layers]
     mlp_size = count_of(config, "moe_intermediate_size")
     return fields | {
         "num_kv_heads": 1,  # the latent, of which each rank has a copy
@@ -115,19 +114,29 @@ def _glm_moe_dsa(config: HFConfig) -> Fields:
             "index_heads": count_of(config, "index_n_heads", 32),
             "index_size": count_of(config, "index_head_dim", 128),
             "index_top": count_of(config, "index_topk", 2048),
-            "indexer_layers": [layer for layer in layers if indexers[layer] in ("F", "full")],
+            "indexer_layers": _indexer_layers(config, layers),
         },
         "experts": {
             "count": count_of(config, "n_routed_experts"),
             "per_token": count_of(config, "num_experts_per_tok", 8),
             "mlp_size": mlp_size,
-            "renormalise": bool(config.get("norm_topk_prob", True)),
+            "renormalise": switch_of(config, "norm_topk_prob", True),
             "sigmoid": True,
-            "scale": config.get("routed_scaling_factor", 2.5),
+            "scale": number_of(config, "routed_scaling_factor", 2.5),
             "shared_size": mlp_size * config.get("n_shared_experts", 1),
             "layers": [layer for layer in layers if mlp_kinds[layer] == "sparse"],
         },
     }
+
+
+def _indexer_layers(config: HFConfig, layers: range) -> list[int]:
+    key = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
+    period, offset = count_of(config, "index_topk_freq", 1), config.get("index_skip_topk_offset", 2)
+    kinds = layer_kinds(config, key, "full", "shared", "F", "S")
+    kinds = kinds or ["S" if max(layer - offset + 1, 0) % period else "F" for layer in layers]
+    if 0 not in (owners := [layer for layer in layers if kinds[layer] in ("F", "full")]):
+        raise StartupError("config.json: the first layer must have an indexer of its own")
+    return owners
 
 
 FAMILIES: Mapping[str, Callable[[HFConfig], Fields]] = MappingProxyType(
@@ -155,12 +164,16 @@ def model_spec(config: HFConfig) -> ModelSpec:
         spec = msgspec.convert(family(config), ModelSpec, strict=False)
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from None
-    except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (msgspec.ValidationError, TypeError, AttributeError) as error:
         raise StartupError(f"config.json has a bad value: {error}") from None
-    if spec.num_heads % spec.num_kv_heads or spec.head_dim % 2 or len(spec.windows) != spec.num_layers:
+    if spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
         raise StartupError(
-            "config.json: num_key_value_heads must divide num_attention_heads, head_dim must be even, "
-            "and layer_types must have num_hidden_layers entries"
+            "config.json: num_key_value_heads must divide num_attention_heads, and head_dim must be even"
+        )
+    if (share := rotary_share(config)) != 1 and int(share * spec.head_dim) != spec.rotary_size:
+        raise StartupError(
+            f"config.json: partial_rotary_factor is {share}, but this model rotates {spec.rotary_size} "
+            f"of a head's {spec.head_dim} dimensions"
         )
     if spec.rotary_size % 2 or not 0 < spec.rotary_size <= spec.head_dim:
         raise StartupError(

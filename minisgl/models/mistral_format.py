@@ -1,14 +1,12 @@
 """Mistral's own files: what params.json says, and how consolidated.safetensors differs from transformers'."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from minisgl.core import StartupError
-from minisgl.core.model_spec import ModelSpec
+from minisgl.core.model_spec import Count, ModelSpec
 from minisgl.models.families import model_spec
-
-_Count = Annotated[int, msgspec.Meta(gt=0)]
 
 # With any of these, the tensors might fit and yet the network is another.
 _UNSUPPORTED = (
@@ -37,24 +35,27 @@ _RENAMES = (
 class _Params(msgspec.Struct):
     """Under transformers' names."""
 
-    vocab_size: _Count
-    hidden_size: _Count = msgspec.field(name="dim")
-    intermediate_size: _Count = msgspec.field(name="hidden_dim")
-    num_hidden_layers: _Count = msgspec.field(name="n_layers")
-    num_attention_heads: _Count = msgspec.field(name="n_heads")
-    num_key_value_heads: _Count = msgspec.field(name="n_kv_heads")
+    vocab_size: Count
+    hidden_size: Count = msgspec.field(name="dim")
+    intermediate_size: Count = msgspec.field(name="hidden_dim")
+    num_hidden_layers: Count = msgspec.field(name="n_layers")
+    num_attention_heads: Count = msgspec.field(name="n_heads")
+    num_key_value_heads: Count = msgspec.field(name="n_kv_heads")
     rms_norm_eps: float = msgspec.field(name="norm_eps")
     tie_word_embeddings: bool = msgspec.field(name="tied_embeddings", default=False)
-    head_dim: _Count | None = None
+    hidden_act: str = msgspec.field(name="activation", default="silu")
+    head_dim: Count | None = None
     rope_theta: float = 1e6
-    sliding_window: _Count | None = None
-    max_position_embeddings: _Count = 32768  # many files don't say, and all the models reach this
+    sliding_window: Count | None = None
+    max_position_embeddings: Count = 32768  # many files don't say, and all the models reach this
 
 
 def spec_of_params(params: dict[str, Any]) -> ModelSpec:
     if found := [key for key in _UNSUPPORTED if params.get(key)]:
         raise StartupError(f"params.json: {found[0]} is not supported; only plain, dense models load from it")
     given = {key: value for key, value in params.items() if value is not None}
+    if "max_seq_len" in given:
+        given.setdefault("max_position_embeddings", given["max_seq_len"])
     try:
         config = msgspec.structs.asdict(msgspec.convert(given, _Params, strict=False))
         return model_spec(config | {"architectures": ["MistralForCausalLM"], "dtype": "bfloat16"})
