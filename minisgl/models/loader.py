@@ -1,19 +1,25 @@
 """Fills a decoder's parameters, from safetensors files or at random."""
 
+import logging
 import zlib
 
 import torch
 from msgspec.structs import replace
 
 from minisgl.console import progress
+from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec, Quantisation
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import Piece, pieces_of
-from minisgl.models.decoder import EMBEDDING, HEAD
-from minisgl.models.quantised_tensors import copy_share, read_whole, stored_format
+from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
+from minisgl.models.quantised_tensors import copy_share, read_whole, scale_name, stored_format
 from minisgl.models.weight_files import WeightFiles
 from minisgl_kernels.quantised import Quantised, dequantise, quantise
 
+logger = logging.getLogger(__name__)
+
+# We work out rope's frequencies, and scale neither activations nor the cache by stored numbers.
+_NEEDLESS = ("inv_freq", "input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
 _INT4_SPREAD = 4.6  # of numbers drawn evenly from -8 to 7
 
 
@@ -26,10 +32,31 @@ def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> Mod
     return spec
 
 
-def check_weights(model: torch.nn.Module, files: WeightFiles, quantisation: Quantisation | None) -> None:
+def check_weights(model: Decoder, files: WeightFiles, quantisation: Quantisation | None) -> None:
     """Compare the headers with the model, which may be on the meta device."""
+    used = {HEAD}  # a tied head may be stored all the same
     for piece, _ in pieces_of(model):
-        stored_format(piece, quantisation, files)
+        used.add(piece.name)
+        if stored_format(piece, quantisation, files):
+            used.add(scale_name(piece))
+    if not model.embedding.group.rank:  # only the first rank holds every bias
+        _check_leftovers({files.stored_name(name) for name in used}, files)
+
+
+def _check_leftovers(used: set[str], files: WeightFiles) -> None:
+    """A whole module may be an optional part, such as a vision tower. A part of one of ours never is."""
+    modules = {name.rpartition(".")[0] for name in used if name.endswith(".weight")}
+    unused = sorted(name for name in files.headers.keys() - used if name.rpartition(".")[2] not in _NEEDLESS)
+    for name in unused:
+        if name.rpartition(".")[0] in modules:
+            raise StartupError(f"{files.paths[name]} has {name}, but the config's network has no use for it")
+    if unused:
+        logger.warning(
+            "Leaving out %d tensors that the config's network lacks, from %s to %s",
+            len(unused),
+            unused[0],
+            unused[-1],
+        )
 
 
 def load_weights(model: torch.nn.Module, files: WeightFiles, quantisation: Quantisation | None) -> None:
@@ -47,6 +74,7 @@ def load_weights(model: torch.nn.Module, files: WeightFiles, quantisation: Quant
             copy_share(whole, piece, target)
         else:
             target.copy_(dequantise(whole, target.dtype)[piece.held])
+    files.release()
 
 
 def fill_at_random(model: torch.nn.Module, device: torch.device) -> None:

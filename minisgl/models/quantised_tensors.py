@@ -35,7 +35,7 @@ def stored_format(piece: Piece, quantisation: Quantisation | None, files: Weight
     format = format_of(piece.name, quantisation, files) if is_stored_so else None
     if format is None:
         files.require(piece.name, FLOAT_TYPES, piece.shape, "floats")
-        if files.dtype_of(_scale_name(piece)):
+        if files.dtype_of(scale_name(piece)):
             raise StartupError(f"{files.stored_name(piece.name)} holds floats, and yet has a scale beside it")
         return None
     (lines, depth), (scale_lines, group) = piece.shape, format.block
@@ -43,13 +43,13 @@ def stored_format(piece: Piece, quantisation: Quantisation | None, files: Weight
         files.require(piece.name, ("F8_E4M3",), piece.shape, "FP8")
     else:
         files.require(piece.name, ("I8",), (lines, depth // 2), "pairs of 4-bit numbers")
-    files.require(_scale_name(piece), FLOAT_TYPES, (-(-lines // scale_lines), -(-depth // group)), "scales")
+    files.require(scale_name(piece), FLOAT_TYPES, (-(-lines // scale_lines), -(-depth // group)), "scales")
     return format
 
 
 def read_whole(piece: Piece, format: Format, files: WeightFiles) -> Quantised:
     """The values are mapped, so only the part that is used is read."""
-    return Quantised(files.read(piece.name), files.read(_scale_name(piece)).float(), *format.block)
+    return Quantised(files.read(piece.name), files.read(scale_name(piece)).float(), *format.block)
 
 
 def copy_share(whole: Quantised, piece: Piece, target: Quantised) -> None:
@@ -62,5 +62,5 @@ def copy_share(whole: Quantised, piece: Piece, target: Quantised) -> None:
     target.scales.copy_(whole.scales[scale_lines][:, groups])
 
 
-def _scale_name(piece: Piece) -> str:
+def scale_name(piece: Piece) -> str:
     return f"{piece.name}_scale_inv"  # multiplied in, despite its name

@@ -1,6 +1,9 @@
 """A checkpoint's safetensors files, asked by the names that our layers use."""
 
+import math
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -8,6 +11,10 @@ from safetensors import SafetensorError, safe_open
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
+
+# Each opening parses the file's header, which may list thousands of experts; but what is read from an open
+# file stays resident beside our copy. So a file stays open for this many numbers for each tensor that it has.
+_NUMBERS_PER_ENTRY = 2**16
 
 
 class WeightFiles:
@@ -24,6 +31,9 @@ class WeightFiles:
                         self.headers[name] = stored.get_dtype(), tuple(stored.get_shape())
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{path} is damaged or cut short: {one_line(error)}") from None
+        self._entries = Counter(self.paths.values())
+        self._open: dict[Path, Any] = {}
+        self._numbers_read = 0
 
     def stored_name(self, name: str) -> str:
         for ours, theirs in self.renames:
@@ -47,6 +57,15 @@ class WeightFiles:
 
     def read(self, name: str, part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
         name = self.stored_name(name)
-        # Opened for each tensor: a file that stayed mapped would count twice in resident memory.
-        with safe_open(self.paths[name], "pt") as file:
-            return file.get_slice(name)[part]
+        if (path := self.paths[name]) not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor: torch.Tensor = self._open[path].get_slice(name)[part]
+        self._numbers_read += math.prod(self.headers[name][1])
+        if self._numbers_read > _NUMBERS_PER_ENTRY * self._entries[path]:
+            self.release()
+        return tensor
+
+    def release(self) -> None:
+        """Unmaps the files, as soon as no tensor that was read from them is left."""
+        self._open.clear()
+        self._numbers_read = 0
