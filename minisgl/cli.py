@@ -8,12 +8,13 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from minisgl.config import Config, Flag, flag_name
 from minisgl.console import start_logging
 from minisgl.core import EngineError, StartupError
-from minisgl.foreign_flags import ALIASES, IGNORED
+from minisgl.foreign_flags import ALIASES, COUNTERPARTS, IGNORED
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,16 @@ logger = logging.getLogger(__name__)
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
+
+
+class _CheckedValue(argparse.Action):
+    """Refuses a bad value under the name that was typed, which `Config` can't. `const` is the `Flag`."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        with suppress(ValueError):
+            value = self.const.kind(value)
+        self.const.check(option_string, value)
+        setattr(namespace, self.dest, value)
 
 
 def main() -> None:
@@ -87,9 +98,10 @@ def _with_dashes(word: str, names: list[str]) -> str:
 def _refuse_unknown(word: str, names: list[str]) -> NoReturn:
     """Without its value, which may be a key."""
     name = re.split(r"[^\w-]", word)[0]
-    nearest = difflib.get_close_matches(name.replace("_", "-"), names, n=1)
+    dashed = name.replace("_", "-")
+    nearest = difflib.get_close_matches(dashed, names, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else "see --help"
-    raise StartupError(f"unknown argument {name!r}; {hint}")
+    raise StartupError(f"unknown argument {name!r}; {COUNTERPARTS.get(dashed, hint)}")
 
 
 def _parser() -> tuple[_Parser, list[str]]:
@@ -121,14 +133,8 @@ def _parser() -> tuple[_Parser, list[str]]:
 def _options(flag: Flag, default: Any) -> dict[str, Any]:
     if flag.kind is bool:
         return {"action": "store_true", "help": flag.help}
-
-    def convert(text: str) -> Any:
-        try:
-            return flag.kind(text)
-        except ValueError:
-            return text  # Config refuses it, and says what it takes
-
     help = flag.help + (f": {', '.join(flag.choices)}" if flag.choices else "")
     if default not in (None, dataclasses.MISSING):
         help += f" (default: {default})"
-    return {"type": convert, "help": help, "metavar": {int: "N", float: "X"}.get(flag.kind, "TEXT")}
+    metavar = {int: "N", float: "X"}.get(flag.kind, "TEXT")
+    return {"action": _CheckedValue, "const": flag, "help": help, "metavar": metavar}

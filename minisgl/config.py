@@ -45,7 +45,11 @@ class Flag:
         span = f"of {self.low:g} or more" if self.high == math.inf else f"from {self.low:g} to {self.high:g}"
         return f"{'an integer' if self.kind is int else 'a number'} {span}"
 
-    def allows(self, value: Any) -> bool:
+    def check(self, name: str, value: Any) -> None:
+        if not self._allows(value):
+            raise StartupError(f"{name} takes {self.accepts}; got {value!r}")
+
+    def _allows(self, value: Any) -> bool:
         if self.kind in (str, bool):
             return (
                 isinstance(value, self.kind) and value != "" and (not self.choices or value in self.choices)
@@ -194,9 +198,8 @@ class Config:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            flag, value = field.metadata["flag"], getattr(self, field.name)
-            if not flag.allows(value) and not (value is None and field.default is None):
-                raise StartupError(f"{flag_name(field.name)} takes {flag.accepts}; got {value!r}")
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                field.metadata["flag"].check(flag_name(field.name), value)
         if self.load_format == "dummy":
             object.__setattr__(self, "dummy_weight", True)
         names = self.attention_backend.split(",")

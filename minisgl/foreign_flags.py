@@ -17,3 +17,20 @@ IGNORED = MappingProxyType(
         "--disable-shared-experts-fusion": "a shared expert is never fused with the others",
     }
 )
+
+# Flags that are refused, and what to do instead. The nearest spelling would be a flag with another meaning.
+COUNTERPARTS = MappingProxyType(
+    {
+        name: advice
+        for advice, names in {
+            "use --max-running-requests": ("--max-num-seqs",),
+            "use --max-prefill-length": ("--chunked-prefill-size", "--max-num-batched-tokens"),
+            "use --graph 0": ("--disable-cuda-graph", "--enforce-eager"),
+            "use --cache naive": ("--disable-radix-cache", "--no-enable-prefix-caching"),
+            "use --page-size": ("--block-size",),
+            "run several servers behind a router": ("--dp", "--dp-size", "--data-parallel-size"),
+            "leave it out: --tp splits the experts too": ("--ep", "--ep-size", "--enable-expert-parallel"),
+        }.items()
+        for name in names
+    }
+)

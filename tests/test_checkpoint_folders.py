@@ -168,3 +168,10 @@ def test_an_unknown_architecture_is_named_beside_the_known_ones(folder):
 def test_a_wrong_path_names_the_flag(folder, path):
     with pytest.raises(StartupError, match="--model-path"):
         opened(path.format(folder))
+
+
+def test_a_fault_of_the_draft_names_the_drafts_flag(folder, tiny_llama):
+    edit_json(folder / "config.json", architectures=["BertModel"])
+    for path, words in ((folder, "config.json: unknown"), (folder / "absent", "'.*absent' is neither")):
+        with pytest.raises(StartupError, match=f"^--speculative-draft-model-path: {words}"):
+            opened(tiny_llama, speculative_algorithm="draft", speculative_draft_model_path=str(path))

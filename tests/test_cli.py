@@ -12,6 +12,7 @@ import pytest
 from minisgl.cli import parse_flags
 from minisgl.config import Config, flag_name
 from minisgl.core import StartupError
+from minisgl.foreign_flags import ALIASES, COUNTERPARTS, IGNORED
 from tests.checkpoints import write_checkpoint
 from tests.servers import PATIENCE, ROOT, Server
 
@@ -74,6 +75,12 @@ def test_an_unknown_flags_value_is_not_shown(words):
     assert str(refusal.value) == "unknown argument '--apikey'; did you mean --api-key?"
 
 
+def test_the_page_for_those_who_migrate_names_every_foreign_flag():
+    page = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+    names = [*(name for names in ALIASES.values() for name in names), *IGNORED, *COUNTERPARTS]
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
 def test_the_shell_needs_only_one_slot_and_one_graph():
     config = parse_flags(["m", "--shell-mode"])
     assert (config.shell, config.cuda_graph_max_bs, config.max_running_requests) == (True, 1, 1)
@@ -90,6 +97,11 @@ def test_the_shell_needs_only_one_slot_and_one_graph():
         ("m --memory-ratio 90", "--memory-ratio takes a number from"),
         ("m --memory-ratio nan", "--memory-ratio takes a number from"),
         ("m --num-pages -1", "--num-pages takes an integer of 1 or more"),
+        ("m --max-model-len 32k", "^--max-model-len takes an integer of 2 or more; got '32k'"),
+        ("m --gpu_memory_utilization=90", "^--gpu-memory-utilization takes a number from"),
+        ("m --max_num_seqs 4", "'--max_num_seqs'; use --max-running-requests"),
+        ("m --block-size 16", "'--block-size'; use --page-size"),
+        ("m --dp-size 2", "'--dp-size'; run several servers"),
         ("m --attn torch,torch,torch", "--attention-backend takes"),
         ("m --num_page=5", "did you mean --num-pages"),
         ("m --max-model-length 5", "did you mean --max-model-len"),

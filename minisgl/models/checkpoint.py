@@ -11,7 +11,7 @@ from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
 from minisgl.models import huggingface_source, modelscope_source
-from minisgl.models.draft_checkpoint import check_tokens, draft_config
+from minisgl.models.draft_checkpoint import blaming_the_draft, check_tokens, draft_config
 from minisgl.models.families import model_spec
 from minisgl.models.file_choice import (
     chosen_weights,
@@ -64,9 +64,12 @@ def open_checkpoint(config: Config) -> Checkpoint:
         if not (folder / name).is_file():
             raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
     spec = for_consolidated_weights(checkpoint.spec) if weight_set == CONSOLIDATED else checkpoint.spec
-    if draft := (of_draft := draft_config(config)) and open_checkpoint(of_draft):
+    draft = None
+    if of_draft := draft_config(config):
+        with blaming_the_draft():
+            draft = open_checkpoint(of_draft)
         check_tokens(checkpoint, draft)
-    return msgspec.structs.replace(checkpoint, spec=spec, weight_files=tuple(needed), draft=draft or None)
+    return msgspec.structs.replace(checkpoint, spec=spec, weight_files=tuple(needed), draft=draft)
 
 
 def read_spec(config: Config) -> ModelSpec:

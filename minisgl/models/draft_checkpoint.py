@@ -1,6 +1,8 @@
 """The draft model of --speculative-algorithm draft."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,15 @@ def draft_config(config: Config) -> Config | None:
         load_format="auto",
         tokenizer_mode="auto",
     )
+
+
+@contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    """The draft is opened as any model is, so a refusal would seem to be about the main one."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{_FLAG}: {str(error).removeprefix('--model-path ')}") from None
 
 
 def check_sizes(target: ModelSpec, draft: ModelSpec) -> None:
