@@ -1,5 +1,6 @@
 """Checkpoint folders as they come from the hub, from trainers and from editors."""
 
+import importlib.resources
 import json
 import logging
 import shutil
@@ -118,6 +119,14 @@ def test_only_the_tokenizers_code_runs_and_only_when_trusted(folder, tmp_path, m
     assert tokenizer_code(folder) == ["own_words.py"]
     assert type(load_tokenizer(opened(folder))).__name__ != "Own"
     assert type(load_tokenizer(opened(folder, trust_remote_code=True))).__name__ == "Own"
+
+
+def test_a_sentencepiece_model_is_enough_for_a_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+    sample = importlib.resources.files("mistral_common") / "data/tokenizer.model.v1"
+    (folder / "tokenizer.model").write_bytes(sample.read_bytes())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    assert load_tokenizer(opened(folder)).encode("Hello world", add_special_tokens=False) == [22557, 1526]
 
 
 def test_exactly_the_listed_shards_are_needed(tmp_path):
