@@ -37,6 +37,7 @@ from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
 from minisgl.engine.grammars import Grammars
 from minisgl.engine.worker_group import WorkerGroup
+from minisgl.foreign_flags import ALIASES
 from minisgl.models.checkpoint import open_checkpoint
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
@@ -185,7 +186,8 @@ def _config(keywords: dict[str, Any]) -> Config:
     fields = dataclasses.fields(Config)
     names = {field.name: field.name for field in fields} | _MINI_SGLANG_KEYWORDS
     for field in fields:
-        names |= {alias[2:].replace("-", "_"): field.name for alias in field.metadata["flag"].aliases}
+        aliases = (*field.metadata["flag"].aliases, *ALIASES.get(field.name, ()))
+        names |= {alias[2:].replace("-", "_"): field.name for alias in aliases}
     for keyword in keywords.keys() - names.keys():
         nearest = difflib.get_close_matches(keyword, names, n=1)
         raise StartupError(

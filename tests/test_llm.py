@@ -117,6 +117,11 @@ def test_bad_keywords(tiny_llama, keywords, message):
         LLM(tiny_llama, **keywords)
 
 
+def test_other_servers_flags_are_keywords_too(tiny_llama):
+    with LLM(tiny_llama, max_model_len=100, gpu_memory_utilization=0.5, num_pages=256) as llm:
+        assert (llm.config.max_seq_len_override, llm.config.memory_ratio) == (100, 0.5)
+
+
 def test_a_context_above_the_models_or_the_pools_warns(tiny_llama, caplog):
     with LLM(tiny_llama, max_seq_len_override=4096, num_pages=1024, max_running_requests=1) as llm:
         assert llm.generate([[1] * 1000], SHORT)[0]["finish_reason"] == "length"

@@ -79,6 +79,16 @@ def test_the_advice_of_a_refusal_works(only_a_config, flags, flag):
     assert plan(only_a_config, f"{flags} {advice}").capacity.num_pages > 0
 
 
+def test_a_dry_run_that_is_too_large_for_a_laptop_points_to_planning_for_a_gpu(only_a_config):
+    with pytest.raises(StartupError, match="--gpu-memory-gib plans for a GPU"):
+        plan(only_a_config, "--device cpu --num-pages 100000000")
+
+
+def test_a_dry_run_names_the_draft_that_it_cannot_read(only_a_config):
+    with pytest.raises(StartupError, match=r"^--speculative-draft-model-path: "):
+        plan(only_a_config, f"--speculative-algorithm draft --speculative-draft-model-path {only_a_config}/x")
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "card_gib", "context"),
     [("minimax-m2", 4, 131, 196_608), ("glm-5.2", 8, 140, 1_048_576)],

@@ -145,6 +145,8 @@ def _refuse(
     else:
         enough = [n for n in spec.rank_counts if weights * config.tensor_parallel_size / n < 0.9 * room]
         advice = f"--tp {enough[0]} would hold the weights" if enough and budget.on_gpu else "see --dtype"
+    if config.dry_run and not budget.on_gpu:
+        advice += ". That is this machine's memory; --gpu-memory-gib plans for a GPU"
     share = f" x --memory-ratio {config.memory_ratio}" if uses_ratio else ""
     raise StartupError(
         f"not enough memory: weights {weights / GIB:.2f} + buffers {(total - weights - kv) / GIB:.2f} + "
