@@ -16,9 +16,12 @@ from typing import NamedTuple
 
 import psutil
 import pytest
+import torch
 import zmq
 
 from minisgl import LLM, SamplingParams, StartupError
+from minisgl.config import Config
+from minisgl.engine import launch
 from minisgl.transport import Inbox, KeyPair, Network, Outbox
 from tests.servers import ROOT, Server, is_running, wait_until
 
@@ -144,7 +147,10 @@ def test_two_nodes_refuse_clearly_equal_one_rank_and_outlive_the_remote_one(
         with LLM(tiny_llama, device="cpu", dtype="float32", num_pages=1024) as llm:
             expected = llm.generate("Hello", SamplingParams(**SAMPLING))[0]["text"]
 
-        with Server(tiny_llama, *FLAGS, "--tp", 2, env={"RAY_ADDRESS": ADDRESS}) as server:
+        # Like the `minisgl` script, the server imports nothing from where it is started. Nor may the ranks.
+        (tmp_path / "safetensors.py").write_text("raise ImportError('from the working directory')")
+        env = {"RAY_ADDRESS": ADDRESS, "PYTHONSAFEPATH": "1"}
+        with Server(tiny_llama, *FLAGS, "--tp", 2, env=env, cwd=tmp_path) as server:
             near, far = rank_on(HEAD, server), rank_on(NODE, server)
             assert far in processes_in(cluster.node)
             for process in (near, *server.children("ray")):  # one socket of each is Ray's own
@@ -176,6 +182,28 @@ def test_a_cluster_of_our_own_stays_on_loopback_and_ends_with_a_killed_server(ti
         rank_on("127.0.0.1", server).suspend()
         server.process.kill()
         wait_until(lambda: not processes_in(name), "the cluster to end")
+
+
+def test_a_rank_sees_the_gpus_of_its_node_and_takes_its_own(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", ADDRESS)  # or the import would change our environment
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    from minisgl.cluster.actor import Seat, take_gpu
+
+    taken = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda index: taken.append((os.environ["CUDA_VISIBLE_DEVICES"], index))
+    )
+    seats = [Seat(host, 1, gpu, "", 0) for host, gpu in [(HEAD, "5"), (NODE, "2"), (HEAD, "2"), (NODE, "7")]]
+    for seat in seats:
+        take_gpu(seat, seats)
+    assert taken == [("5,2", 0), ("2,7", 0), ("5,2", 1), ("2,7", 1)]
+
+
+def test_the_api_key_is_not_handed_to_ray(monkeypatch):
+    monkeypatch.setattr(launch, "Child", lambda module, orders: orders)
+    orders = launch.launch_on_ray(Config("any", executor="ray", api_key="secret"), None, "folder")
+    assert orders.config == Config("any", executor="ray")
 
 
 def test_the_public_key_alone_lets_nobody_in():

@@ -19,6 +19,7 @@ class Seat(NamedTuple):
 
     host: str
     pid: int
+    gpu: str  # as CUDA_VISIBLE_DEVICES names it; empty on a CPU
     inbox: str
     store_port: int  # 0 but for rank 0
 
@@ -37,19 +38,36 @@ class Rank:
                 (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
             )
             store_port, self.listener = listener.getsockname()[1], listener.detach()
-        return Seat(host, os.getpid(), self.network.listen(f"worker-{orders.index}"), store_port)
+        gpu = ",".join(map(str, ray.get_gpu_ids()))
+        return Seat(host, os.getpid(), gpu, self.network.listen(f"worker-{orders.index}"), store_port)
 
     def run(self, seats: list[Seat], addresses: dict[str, str], variables: dict[str, str]) -> None:
         # Ray has set it to our one CPU. Torch reads it once, so it is imported only now.
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update(variables)
+        seat = seats[self.orders.index]
+        if seat.gpu:
+            take_gpu(seat, seats)
         from minisgl.distributed.rendezvous import Meeting
         from minisgl.worker.process import run_rank
 
         start_logging()
         self.network.addresses = addresses
         meeting = Meeting(seats[0].host, seats[0].store_port, self.interface, self.listener)
-        run_rank(self.orders, self.network, meeting, sum(seat.host == self.network.host for seat in seats))
+        run_rank(self.orders, self.network, meeting, sum(other.host == seat.host for other in seats))
+
+
+def take_gpu(seat: Seat, seats: list[Seat]) -> None:
+    """Makes it the current one, among all that the ranks hold on this node, as local ranks have it.
+
+    Ray shows an actor only its own GPU, which hides NCCL's peers, or on some clusters all, with none chosen.
+    """
+    gpus = [other.gpu for other in seats if other.host == seat.host]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    import torch
+
+    if torch.cuda.is_available():  # else `choose_device` says what is wrong
+        torch.cuda.set_device(gpus.index(seat.gpu))
 
 
 def _check_files(checkpoint: Checkpoint, flag: str, host: str) -> None:

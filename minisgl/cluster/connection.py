@@ -22,6 +22,7 @@ def connect(ranks: int, folder: str) -> dict[str, str]:
     address = os.environ.get("RAY_ADDRESS") or "local"
     names = ("OMP_NUM_THREADS", "HOME") if address == "local" else ("OMP_NUM_THREADS",)
     variables = {name: os.environ[name] for name in names if name in os.environ}
+    os.chdir(folder)  # Ray puts our working directory first on the ranks' import path
     if address == "local":
         _start(ranks, folder)
     else:

@@ -4,6 +4,7 @@ Either gives children that read plans from "worker-0" in the folder and answer t
 a rank does, and killing the children ends the ranks.
 """
 
+import dataclasses
 import importlib.util
 from collections.abc import Iterator
 
@@ -22,4 +23,5 @@ def launch_on_ray(config: Config, checkpoint: Checkpoint, folder: str) -> Child:
     """One child stands for all ranks. It leads a process group, so that a local cluster ends with it."""
     if not importlib.util.find_spec("ray"):
         raise StartupError("--executor ray needs Ray: run pip install 'ray>=2.61' psutil")
+    config = dataclasses.replace(config, api_key=None)  # Ray would carry it to every node, unencrypted
     return Child("minisgl.cluster.driver", Orders("ray", 0, config, checkpoint, folder))
