@@ -45,13 +45,14 @@ services:
       - --host=0.0.0.0
       - --port=30000
       - --prometheus-host=0.0.0.0
-      - --api-key=${KEY:?set KEY to the API key}
+      - --api-key=${KEY:?set KEY to the API key} # never for vllm-router, which lends it to any client
       - --policy=cache_aware
       - --disable-circuit-breaker
       - --health-check-interval-secs=1
       - --health-failure-threshold=1
       - --retry-initial-backoff-ms=500
       - --worker-startup-check-interval=1
+      - --worker-startup-timeout-secs=604800
       - --worker-urls
       - http://replica-0:1919
       - http://replica-1:1919

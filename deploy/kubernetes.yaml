@@ -107,13 +107,14 @@ spec:
             - --host=0.0.0.0
             - --port=30000
             - --prometheus-host=0.0.0.0
-            - --api-key=$(KEY)
+            - --api-key=$(KEY) # never for vllm-router, which lends it to any client
             - --policy=cache_aware
             - --disable-circuit-breaker
             - --health-check-interval-secs=1
             - --health-failure-threshold=1
             - --retry-initial-backoff-ms=500
             - --worker-startup-check-interval=1
+            - --worker-startup-timeout-secs=604800
             - --worker-urls
             - http://minisgl-0.minisgl-replicas:1919
             - http://minisgl-1.minisgl-replicas:1919

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import string
@@ -14,13 +15,12 @@ import httpx
 import pytest
 
 from tests.server.calls import CHAT, HI, data_of, frozen, metrics
-from tests.servers import PATIENCE, Server, wait_until
+from tests.servers import PATIENCE, ROOT, Server, wait_until
 
 KEY, MODEL = "a-key", "acme/tiny"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 PREFIX_TOKENS = 160  # whole pages; the tiny model has a token for each letter
-COMMANDS = {"vllm-router": [], "sglang-router": ["launch"]}
-# As docs/replicas.md has them.
+COMMANDS = {"vllm-router": [], "sglang-router": ["launch", "--api-key", KEY]}
 FLAGS = [
     "--policy=cache_aware",
     "--disable-circuit-breaker",
@@ -28,6 +28,7 @@ FLAGS = [
     "--health-failure-threshold=1",
     "--retry-initial-backoff-ms=500",
     "--worker-startup-check-interval=1",
+    "--worker-startup-timeout-secs=604800",
 ]
 
 
@@ -49,7 +50,7 @@ class Router:
 
     def __enter__(self):
         port, metrics_port = free_ports(2)
-        command = [find(self.name), *COMMANDS[self.name], *FLAGS, "--api-key", KEY]
+        command = [find(self.name), *COMMANDS[self.name], *FLAGS]
         command += ["--host", "127.0.0.1", "--port", port]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
         command += ["--worker-urls", *(replica.url for replica in self.replicas)]
@@ -122,6 +123,22 @@ def check_bad_requests_take_no_replica_away(router):
     assert {router.http.post(CHAT, json=body).status_code for _ in range(25)} == {400}
 
 
+def check_nothing_is_served_without_the_key(router):
+    """vllm-router would add its own --api-key to the last three."""
+    body = {"model": MODEL, "messages": HI, "prompt": "Hi", "input": "Hi", "max_tokens": 1}
+    for route in (CHAT, "/v1/completions", "/generate", "/v1/responses", "/v1/messages", "/tokenize"):
+        request = router.http.build_request("POST", route, json=body)
+        del request.headers["Authorization"]
+        is_unknown = router.name == "sglang-router" and route in ("/v1/messages", "/tokenize")
+        assert router.http.send(request).status_code == (404 if is_unknown else 401), route
+
+
+@pytest.mark.parametrize("path", ["docs/replicas.md", "deploy/compose.yaml", "deploy/kubernetes.yaml"])
+def test_users_are_given_the_flags_that_are_tested(path):
+    text = (ROOT / path).read_text(encoding="utf-8")
+    assert [flag for flag in FLAGS if not re.search(flag.replace("=", "[= ]") + r"\s", text)] == []
+
+
 @pytest.mark.skipif(not all(map(find, COMMANDS)), reason="needs `pip install vllm-router sglang-router`")
 def test_two_replicas_behind_each_router(tiny_llama, tmp_path):
     """One test, since replicas are slow to start and it ends by killing one."""
@@ -138,6 +155,7 @@ def test_two_replicas_behind_each_router(tiny_llama, tmp_path):
             check_the_model_is_described(router)
             give_each_replica_a_prefix(router)
             check_bad_requests_take_no_replica_away(router)
+            check_nothing_is_served_without_the_key(router)
             check_prefixes_find_their_replicas(router)
 
         replicas[0].process.kill()
