@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from minisgl.core.errors import RequestError
+
+INVALID_JSON = "INVALID_JSON"
 
 
 class Tool(Struct, frozen=True):
@@ -27,7 +29,15 @@ class ToolCall(Struct):
     index: int  # among the calls of its choice
     id: str = ""
     name: str = ""
-    arguments: str = ""  # joined, a JSON object
+    arguments: str = ""  # joined, a JSON object, unless the model slipped or was cut off
+
+
+def arguments_of(text: str) -> dict[str, Any]:
+    """For the places that take only a mapping. Text that is none stays readable, under a telling key."""
+    try:
+        return json.decode(text or "{}", type=dict[str, Any] | None) or {}
+    except (DecodeError, UnicodeError, RecursionError):
+        return {INVALID_JSON: text}
 
 
 def tool_offer(tools: Any, tool_choice: Any = None, parallel: bool | None = None) -> ToolOffer | None:

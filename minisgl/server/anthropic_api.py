@@ -139,16 +139,21 @@ def routes(client: EngineClient) -> APIRouter:
 
     @router.post("")
     async def messages(request: Request) -> Response:
-        body = parse(await read_json(request), MessagesBody, _UNSUPPORTED)
+        body = await _read_body(request)
         wire = AnthropicFormat(model_name, bool(body.thinking and body.thinking.display == "omitted"))
         return NamedEventReply(client, [body.submission(client.sampling_defaults)], wire, body.stream)
 
     @router.post("/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        body = parse(await read_json(request), MessagesBody, _UNSUPPORTED)
+        body = await _read_body(request)
         return TokenizerReply(client, Tokenize(body.submission({})), lambda ids: {"input_tokens": len(ids)})
 
     return router
+
+
+async def _read_body(request: Request) -> MessagesBody:
+    # A past call's input holds what the model wrote, which may be an integer of any size.
+    return parse(await read_json(request), MessagesBody, _UNSUPPORTED, as_text=["messages"])
 
 
 def _add_block(conversation: Conversation, role: str, block: dict[str, Any], field: str) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
-import msgspec
-
 from minisgl.core.completion import Completion
 from minisgl.core.messages import TextOutput
+from minisgl.core.tools import INVALID_JSON, arguments_of
 from minisgl.server.blocks import Block, BlockStream, Change, blocks_of
 from minisgl.server.errors import describe_for_anthropic
 from minisgl.server.reply import Event
@@ -53,17 +52,14 @@ class AnthropicFormat:
         yield describe_for_anthropic(error)[1]
 
     def _message(self, choice: Completion, blocks: list[Block]) -> dict[str, Any]:
-        content = [self._block(block) for block in blocks]
+        content = [self._block(block, choice.finish_reason == "length") for block in blocks]
         return self.head | {"content": content, **_stop(choice), "usage": _usage(choice)}
 
-    def _block(self, block: Block) -> dict[str, Any]:
+    def _block(self, block: Block, is_cut: bool = False) -> dict[str, Any]:
         if block.kind == "call":
-            return {
-                "type": "tool_use",
-                "id": block.call_id,
-                "name": block.name,
-                "input": _input(block.content),
-            }
+            given = arguments_of(block.content)
+            given = {} if is_cut and INVALID_JSON in given else given  # as at Anthropic; stop_reason tells
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
         if block.kind == "reasoning":
             thinking = "" if self.omit_thinking else block.content
             return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
@@ -88,13 +84,6 @@ class AnthropicFormat:
 
 def _delta(block: Block, kind: str, key: str, piece: str) -> Event:
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(arguments, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):  # not begun yet, or cut off by max_tokens
-        return {}
 
 
 def _stop(choice: Completion) -> dict[str, str | None]:

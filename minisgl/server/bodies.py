@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -42,10 +42,12 @@ async def read_json(request: Request) -> Any:
         raise RequestError(f"the body is not valid JSON: {error}", "body") from None
 
 
-def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: str = "body") -> Body:
-    """Null means absent, and unknown fields are ignored."""
+def parse(
+    fields: Any, body_type: type[Body], unsupported: Unsupported, as_text: Collection[str] = ()
+) -> Body:
+    """Null means absent, and unknown fields are ignored. The fields `as_text` go on only as strings."""
     if not isinstance(fields, dict):
-        raise RequestError(f"{name} must be a JSON object", name)
+        raise RequestError("body must be a JSON object", "body")
     for field, harmless in unsupported.items():
         value = fields.get(field)
         value = without_nulls(value) if isinstance(value, dict) else value
@@ -54,12 +56,12 @@ def parse(fields: Any, body_type: type[Body], unsupported: Unsupported, name: st
             raise RequestError(f"{field} is not supported by this server", field)
     known = {field: fields[field] for field in body_type.__struct_fields__ if fields.get(field) is not None}
     for field, value in known.items():
-        _check_sendable(field, value)
+        _check_sendable(field, value, field in as_text)
     try:
         return msgspec.convert(known, body_type, strict=False)
     except msgspec.ValidationError as error:
         found = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
-        field = found[1] if found else name
+        field = found[1] if found else "body"
         raise RequestError(f"{field} is invalid: {error}", field) from None
 
 
@@ -72,7 +74,7 @@ def _check_size(num_bytes: int) -> None:
         raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
 
 
-def _check_sendable(field: str, value: Any) -> None:
+def _check_sendable(field: str, value: Any, as_text: bool) -> None:
     """JSON can spell things that a message to another process can't hold."""
     level = [value]
     for _ in range(MAX_NESTING):
@@ -84,7 +86,7 @@ def _check_sendable(field: str, value: Any) -> None:
     else:
         raise RequestError(f"{field} is nested more than {MAX_NESTING} deep", field)
     try:
-        msgspec.msgpack.encode(value)
+        (msgspec.json if as_text else msgspec.msgpack).encode(value)
     except UnicodeEncodeError:
         raise RequestError(
             f"{field} holds half of a surrogate pair, which is not valid text", field

@@ -4,6 +4,7 @@ Each method is a generator that yields while it needs more text. So a parser is 
 result can't depend on where the text was cut. No more than a marker's length is ever read twice.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
@@ -83,12 +84,19 @@ class Cursor:
             sink(self._take(len(self._text)))
 
     def json_value(self, sink: Sink, depth: int = 0) -> Wait[None]:
-        """Passes on one value, of which `depth` brackets are open already. It only finds the end."""
+        """Passes on one value, of which `depth` brackets are open already.
+
+        It finds the end, and escapes the line breaks and tabs that models leave raw in strings.
+        """
         in_string = escaped = False
         while (yield from self._more()):
             for at in range(self._at, len(self._text)):
                 char = self._text[at]
-                if in_string:
+                if in_string and char < " ":
+                    # A backslash before it, as at the end of a shell's line, was meant as text.
+                    sink(self._take(at + 1)[:-1] + "\\" * escaped + json.dumps(char)[1:-1])
+                    escaped = False
+                elif in_string:
                     in_string, escaped = escaped or char != '"', not escaped and char == "\\"
                 elif char == "<" or (char in ",}]" and not depth):  # a tag: the model left a bracket open
                     sink(self._take(at))

@@ -3,10 +3,8 @@
 import json
 from typing import Any
 
-import msgspec
-
 from minisgl.core import RequestError
-from minisgl.core.tools import Tool
+from minisgl.core.tools import INVALID_JSON, Tool, arguments_of
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -59,13 +57,10 @@ def _past_call(call: Any, field: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError(f"{field} has a call without function.name", field)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments, type=dict | None) or {}
-        except (ValueError, RecursionError):
-            arguments = None
-    if not isinstance(arguments, dict):
+    given: Any = function.get("arguments") or {}
+    arguments = arguments_of(given) if isinstance(given, str) else given
+    # What begins as an object may be our own reply, and refusing that would end the conversation for good.
+    if not isinstance(arguments, dict) or (arguments == {INVALID_JSON: given} and given.lstrip()[:1] != "{"):
         raise RequestError(f"{field} has a call whose arguments are not a JSON object", field)
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 

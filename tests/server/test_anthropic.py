@@ -1,6 +1,7 @@
 """/v1/messages, as Anthropic's own client sees it."""
 
 import asyncio
+import json
 from typing import Literal
 
 import pydantic
@@ -189,6 +190,19 @@ def test_thinking_text_and_calls_are_blocks_in_turn(streamed):
 def test_a_call_may_be_cut_off(streamed):
     message, _ = played([said("", "length", tool_calls=[ToolCall(0, "call_a", "weather", '{"ci')])], streamed)
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
+
+
+@pytest.mark.parametrize(
+    ("written", "given"),
+    [("{'city': 1}", {"INVALID_JSON": "{'city': 1}"}), (f'{{"n": {10**30}}}', {"n": 10**30})],
+    ids=["not JSON", "beyond 64 bits"],
+)
+def test_odd_arguments_reach_the_client_and_come_back(written, given):
+    message, _ = played([said("", "stop", tool_calls=[ToolCall(0, "call_a", "weather", written)])])
+    assert (message.stop_reason, message.content[0].input) == ("tool_use", given)
+    history = [*HI, {"role": "assistant", "content": message.content}]
+    _, submission = played([said("", "stop")], messages=history)
+    assert json.loads(submission.prompt.messages[1]["tool_calls"][0]["function"]["arguments"]) == given
 
 
 def test_text_amid_a_call_does_not_split_it():

@@ -137,6 +137,16 @@ def test_text_that_only_looks_like_a_call_stays_content(parser, text):
     assert either_way(text, tool_parser=parser) == ("", text, [])
 
 
+@pytest.mark.parametrize(
+    "form", ['{"name": "f", "arguments": %s}', '{"arguments": %s, "name": "f"}'], ids=["streamed", "held"]
+)
+def test_raw_line_breaks_in_a_string_are_escaped(form):
+    text = "<tool_call>" + form % '{\n"a": "if x:\n\tls \\\n-l\\n"}' + "</tool_call>"
+    _, content, [(_, arguments)] = either_way(text, tool_parser="hermes")
+    assert (content, json.loads(arguments)) == ("", {"a": "if x:\n\tls \\\n-l\n"})
+    assert either_way(text, tool_parser="hermes", tools={"h": {}}) == ("", text, [])
+
+
 def test_brackets_and_markers_in_a_string_do_not_end_the_arguments():
     arguments = json.dumps({"a": '}"</tool_call>\\', "b": [{"c": []}]})
     text = f'One <tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call> two'
