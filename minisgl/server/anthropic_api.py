@@ -16,9 +16,10 @@ from minisgl.server.anthropic_format import AnthropicFormat
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
-from minisgl.server.conversation import Conversation, text_of, text_of_block
+from minisgl.server.conversation import Conversation
 from minisgl.server.reply import NamedEventReply, TokenizerReply
 from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt
+from minisgl.text.content import text_of, text_of_part
 
 _UNSUPPORTED = MappingProxyType(
     {"n": (1,), "container": (), "mcp_servers": ([],), "chat_template": (), **UNSUPPORTED_SAMPLING}
@@ -169,4 +170,4 @@ def _add_block(conversation: Conversation, role: str, block: dict[str, Any], fie
             # Chat templates have no place for the flag.
             conversation.report(call_id, f"Error: {result}" if block.get("is_error") else result)
         case _:
-            conversation.say(role, text_of_block(block, field))
+            conversation.say(role, text_of_part(block, field))

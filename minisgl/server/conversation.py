@@ -2,10 +2,6 @@
 
 from typing import Any
 
-from minisgl.core import RequestError
-
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-
 
 class Conversation:
     """Blocks in a row from one speaker make one message, since many templates want the roles to alternate."""
@@ -41,26 +37,3 @@ class Conversation:
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
         return self._messages[-1]
-
-
-def text_of(content: Any, field: str) -> str:
-    """Of a string, null, or a list of text blocks."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise RequestError(f"{field} must be a string or a list of text blocks", field)
-    return "\n".join(text_of_block(block, f"{field}[{index}]") for index, block in enumerate(content))
-
-
-def text_of_block(block: Any, field: str) -> str:
-    match block:
-        case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)}:
-            raise RequestError(
-                f"{field}, of type {kind!r:.40}, is incomplete or not supported; this model takes only text",
-                field,
-            )
-    raise RequestError(f"{field} must be an object with a type", field)

@@ -16,10 +16,11 @@ from minisgl.core.tools import Tool, ToolOffer
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
-from minisgl.server.conversation import Conversation, text_of
+from minisgl.server.conversation import Conversation
 from minisgl.server.reply import NamedEventReply
 from minisgl.server.responses_format import ResponsesFormat
 from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt
+from minisgl.text.content import text_of
 
 _UNSUPPORTED = MappingProxyType(
     {

@@ -13,6 +13,7 @@ from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Chat
 from minisgl.core.tools import Tool
+from minisgl.text.content import text_of
 from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
 from minisgl.text.tool_messages import as_plain_text, described, past_calls
 
@@ -110,27 +111,6 @@ def _plain(message: Any, field: str, knows_developer: bool) -> dict[str, Any]:
         "role": "system" if role == "developer" and not knows_developer else role,
         "content": text_of(message.get("content"), f"{field}.content"),
     }
-
-
-def text_of(content: Any, field: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise RequestError(f"{field} must be a string, a list of text parts or null", field)
-    return "\n".join(_text_of_part(part, field) for part in content)
-
-
-def _text_of_part(part: Any, field: str) -> str:
-    match part:
-        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise RequestError(
-                f"{field} has a part of type {kind!r:.40}, but this model takes only text", field
-            )
-    raise RequestError(f'{field} has a part that is not {{"type": "text", "text": "..."}}', field)
 
 
 def _recognized(template: str | None, signs: tuple[tuple[str, str], ...]) -> str | None:

@@ -5,7 +5,8 @@ from transformers import PreTrainedTokenizerBase
 from minisgl.config import Config
 from minisgl.core.messages import Chat, Grammar, Submission
 from minisgl.core.reading import Reading
-from minisgl.text.chat_template import ChatTemplate, text_of
+from minisgl.text.chat_template import ChatTemplate
+from minisgl.text.content import text_of
 from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from minisgl.text.grammars import GrammarWriter, answer_rule
 from minisgl.text.schemas import parameter_types

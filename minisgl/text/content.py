@@ -1,0 +1,30 @@
+"""A message's content as text, however a protocol spells it."""
+
+from typing import Any
+
+from minisgl.core import RequestError
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+
+def text_of(content: Any, field: str) -> str:
+    """Of a string, null, or a list of text parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise RequestError(f"{field} must be a string, a list of text parts or null", field)
+    return "\n".join(text_of_part(part, f"{field}[{index}]") for index, part in enumerate(content))
+
+
+def text_of_part(part: Any, field: str) -> str:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
+            return text
+        case {"type": str(kind)}:
+            raise RequestError(
+                f"{field}, of type {kind!r:.40}, is incomplete or not supported; this model takes only text",
+                field,
+            )
+    raise RequestError(f"{field} must be an object with a type", field)
