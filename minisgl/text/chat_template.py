@@ -1,8 +1,10 @@
 """From a conversation to the text of a prompt."""
 
 import inspect
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,10 @@ from minisgl.core.messages import Chat
 from minisgl.core.tools import Tool
 from minisgl.text.content import text_of
 from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
-from minisgl.text.tool_messages import as_plain_text, described, past_calls
+from minisgl.text.tool_messages import as_plain_text, described, one_call_each, past_calls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MARK = "made_up_name"  # looked for in what a template renders
 
 
 class ChatTemplate:
@@ -35,6 +38,10 @@ class ChatTemplate:
             self._check_syntax()
         self.tool_source: str | None = for_tools or self.source
         self.knows_tools = self._shows_tools()
+        self.takes_one_call = self._renders_calls(1) and not self._renders_calls(2)
+        self.knows_system = _MARK in (
+            self._try([{"role": "system", "content": _MARK}, {"role": "user", "content": "Hi"}]) or ""
+        )
         self.tool_parser = _recognized(self.tool_source, TOOL_SIGNS) if self.knows_tools else None
         self.reasoning_parser = _recognized(self.source, REASONING_SIGNS)
         self.knows_developer = bool(re.search(r"""["']developer["']""", self.source or ""))
@@ -56,7 +63,9 @@ class ChatTemplate:
         uses_tools = bool(tools) or any("tool_calls" in message for message in messages)
         try:
             if uses_tools and not self.knows_tools:
-                messages, tools = as_plain_text(messages, tools), []
+                messages, tools = as_plain_text(messages, tools, self.knows_system), []
+            elif self.takes_one_call:
+                messages = one_call_each(messages)
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=[*tools] or None,
@@ -74,15 +83,28 @@ class ChatTemplate:
     def _shows_tools(self) -> bool:
         if not re.search(r"\btools\b", self.tool_source or ""):
             return False
-        try:  # the word may be mere prose
-            return "made_up_tool" in self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": "Hi"}],
-                tools=[described(Tool("made_up_tool"))],
-                chat_template=self.tool_source,
+        # The word may be mere prose. A template that refuses this conversation may take real ones.
+        prompt = self._try([{"role": "user", "content": "Hi"}], Tool(_MARK))
+        return prompt is None or _MARK in prompt
+
+    def _renders_calls(self, count: int) -> bool:
+        ids = [f"{index:09}" for index in range(count)]
+        calls = past_calls([{"id": id, "function": {"name": _MARK}} for id in ids], "")
+        results = [{"role": "tool", "tool_call_id": id, "content": "Done"} for id in ids]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        return self._try([{"role": "user", "content": "Hi"}, reply, *results], Tool(_MARK)) is not None
+
+    def _try(self, messages: list[dict[str, Any]], tool: Tool | None = None) -> str | None:
+        """The prompt of a made-up conversation, or None if the template refuses it."""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=[described(tool)] if tool else None,
+                chat_template=self.tool_source if tool else self.source,
                 tokenize=False,
             )
-        except Exception:  # it may refuse this conversation and take real ones
-            return True
+        except Exception:
+            return None
 
     def _check_syntax(self) -> None:
         try:
@@ -96,21 +118,29 @@ class ChatTemplate:
 def plain_messages(chat: Chat, knows_developer: bool) -> list[dict[str, Any]]:
     if not chat.messages:
         raise RequestError("messages must not be empty", "messages")
-    return [_plain(one, f"messages[{index}]", knows_developer) for index, one in enumerate(chat.messages)]
+    messages = [_plain(one, f"messages[{index}]") for index, one in enumerate(chat.messages)]
+    return messages if knows_developer else list(_without_developer(messages))
 
 
-def _plain(message: Any, field: str, knows_developer: bool) -> dict[str, Any]:
-    """The message as templates expect it: a role that they know, and content that is a string."""
+def _without_developer(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """It joins a system message beside it, since templates refuse or drop a second one."""
+    for _, group in itertools.groupby(messages, lambda one: one["role"] in ("system", "developer")):
+        run = list(group)
+        if any(one["role"] == "developer" for one in run):
+            yield run[0] | {"role": "system", "content": "\n\n".join(one["content"] for one in run)}
+        else:
+            yield from run
+
+
+def _plain(message: Any, field: str) -> dict[str, Any]:
+    """The message as templates expect it: no nulls, and content that is a string."""
     role = message.get("role") if isinstance(message, dict) else None
     if role not in _ROLES:
         raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
     plain = {key: value for key, value in message.items() if value is not None}
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = past_calls(calls, f"{field}.tool_calls")
-    return plain | {
-        "role": "system" if role == "developer" and not knows_developer else role,
-        "content": text_of(message.get("content"), f"{field}.content"),
-    }
+    return plain | {"content": text_of(message.get("content"), f"{field}.content")}
 
 
 def _recognized(template: str | None, signs: tuple[tuple[str, str], ...]) -> str | None:

@@ -20,6 +20,8 @@ class TekkenChat:
         if override:  # in a template's output, control tokens can't be told from a user's text
             raise StartupError("--chat-template can't go with tekken.json; it needs --tokenizer-mode hf")
         self.mistral = tokenizer.mistral
+        # Before version 7 it refuses text beside calls, though the model may well write both.
+        self.drops_preface = self.mistral.instruct_tokenizer.tokenizer.version.value in ("v2", "v3")
         controls = tokenizer.get_added_vocab()
         self.has_think_tokens = "[THINK]" in controls
         # Version 11, which brought [ARGS], has the one model that reasons between <think> tags in plain text.
@@ -44,7 +46,7 @@ class TekkenChat:
         calls = [call | {"id": _short_id(call.get("id"))} for call in message.get("tool_calls", ())]
         return {
             "role": message["role"],
-            "content": message["content"],
+            "content": "" if calls and self.drops_preface else message["content"],
             "tool_calls": calls or None,
             "tool_call_id": _short_id(message.get("tool_call_id")),
             "reasoning_content": (self.has_think_tokens and message.get("reasoning_content")) or None,

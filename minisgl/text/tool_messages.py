@@ -1,5 +1,6 @@
 """Tools, past calls and their results, as chat templates take them."""
 
+import itertools
 import json
 from typing import Any
 
@@ -31,26 +32,52 @@ def past_calls(calls: Any, field: str) -> list[dict[str, Any]]:
     return [_past_call(call, field) for call in calls]
 
 
-def as_plain_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that refuses several calls in a message: each gets its own, and then its result."""
+    turns: list[list[dict[str, Any]]] = []
+    for message in messages:
+        if message["role"] != "tool" or not turns:
+            turns.append([])
+        turns[-1].append(message)
+    return [message for first, *results in turns for message in _in_pairs(first, results)]
+
+
+def as_plain_text(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], knows_system: bool
+) -> list[dict[str, Any]]:
     """For a template that knows no tools: all of it goes into the content, as Hermes models see it."""
-    plain: list[dict[str, Any]] = []
+    turns: list[tuple[dict[str, Any], list[str]]] = []
     last_role = None
     for message in messages:
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            earlier = [plain.pop()["content"]] if last_role == "tool" else []
-            plain.append({"role": "user", "content": "\n".join([*earlier, result])})
-        else:
-            calls = [_spelled(call["function"]) for call in message.get("tool_calls", ())]
+        role, content = message["role"], message["content"]
+        # Results speak as the user, and many templates want the roles to alternate.
+        if last_role != "tool" or role not in ("tool", "user"):
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            plain.append(rest | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-        last_role = message["role"]
+            turns.append(({"role": "user"} if role == "tool" else rest, []))
+        said = f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content
+        turns[-1][1].extend([said, *(_spelled(call["function"]) for call in message.get("tool_calls", ()))])
+        last_role = role
+    plain = [message | {"content": "\n".join(filter(None, parts))} for message, parts in turns]
     if not tools:
         return plain
     instructions = _INSTRUCTIONS.format(tools="\n".join(json.dumps(one, ensure_ascii=False) for one in tools))
-    if plain[0]["role"] != "system":
+    first, *later = plain
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *later]
+    if knows_system:
         return [{"role": "system", "content": instructions}, *plain]
-    return [plain[0] | {"content": f"{plain[0]['content']}\n\n{instructions}"}, *plain[1:]]
+    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *later]
+
+
+def _in_pairs(message: dict[str, Any], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if len(calls := message.get("tool_calls", ())) < 2:
+        return [message, *results]
+    # Such a template shows no ids, so only its place says what a result belongs to.
+    places = {str(call.get("id")): place for place, call in enumerate(calls)}
+    results = sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+    asking = [message | {"tool_calls": calls[:1]}]
+    asking += ({"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
+    return [one for pair in itertools.zip_longest(asking, results) for one in pair if one]
 
 
 def _past_call(call: Any, field: str) -> dict[str, Any]:

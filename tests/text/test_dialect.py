@@ -105,6 +105,33 @@ def test_a_template_that_ignores_tools_gets_them_as_text(exchange):
     assert prompt.endswith(f"[user]Hi\n[assistant]{CALL}\n[user]{results}\n[assistant]")
 
 
+def test_tools_as_text_suit_a_template_that_wants_user_and_assistant_in_turn(exchange):
+    template = (
+        "{% for message in messages %}"
+        "{{ raise_exception('Alternate') if message.role != loop.cycle('user', 'assistant') }}"
+        "[{{ message.role }}]{{ message.content }}{% endfor %}"
+    )
+    chat = Chat([*history('{"a": "x"}'), HI | {"content": "Well?"}], tools=ToolOffer(TOOLS))
+    prompt = exchange(chat, chat_template=template).prompt
+    assert prompt.startswith("[user]You can call")
+    results = "<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
+    assert prompt.endswith(f"</tool_call>\n\nHi[assistant]{CALL}[user]{results}\nWell?")
+
+
+@pytest.mark.parametrize(("most", "shown"), [(1, "Hi|So f|F|fg|FG|Hi|"), (2, "Hi|So ffg|FG|F|Hi|")])
+def test_parallel_calls_go_back_one_by_one_where_the_template_takes_no_more(exchange, most, shown):
+    template = (
+        "{{ tools[0].function.name }}:{% for message in messages %}{{ message.content }}"
+        "{% for call in message.tool_calls %}{{ call.function.name }}"
+        f"{{{{ raise_exception('Too many') if loop.index > {most} }}}}"
+        "{% endfor %}|{% endfor %}"
+    )
+    calls = [{"id": name, "function": {"name": name}} for name in ("f", "fg")]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in ("fg", "f")]
+    messages = [HI, {"role": "assistant", "content": "So ", "tool_calls": calls}, *results, HI]
+    assert exchange(Chat(messages, tools=ToolOffer(TOOLS)), chat_template=template).prompt == f"f:{shown}"
+
+
 @pytest.mark.parametrize(
     ("sign", "parser"),
     [

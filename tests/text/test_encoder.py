@@ -56,6 +56,11 @@ def test_developer_becomes_system_unless_the_template_knows_it():
     assert render(messages, "{{ 'yes' if messages[0].role == 'developer' }}") == "yes"
 
 
+def test_developer_and_system_make_one_system_message():
+    messages = [{"role": "system", "content": "Be kind"}, {"role": "developer", "content": "Be brief"}, HI]
+    assert render(messages) == "<s>[system]Be kind\n\nBe brief\n[user]Hi\n[assistant]"
+
+
 def test_content_may_be_parts_or_null():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}, {"role": "tool"}]

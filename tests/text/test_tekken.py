@@ -118,6 +118,14 @@ def test_a_forced_call_may_follow_reasoning(folder, tmp_path, version, thought):
     assert not allows(f"{thought}No")
 
 
+@pytest.mark.parametrize(("version", "shown"), [(3, ""), (7, "Let me look")])
+def test_a_reply_with_text_and_a_call_can_be_sent_back(folder, tmp_path, version, shown):
+    write_tekken(shutil.copytree(folder, tmp_path, dirs_exist_ok=True), version)
+    call = {"id": "abc123XYZ", "function": {"name": "f"}}
+    messages = [HI, {"role": "assistant", "content": "Let me look", "tool_calls": [call]}]
+    assert f"[/INST]{shown}[TOOL_CALLS]" in prompt_of(encoder_of(tmp_path), messages)
+
+
 def test_a_chat_template_is_refused(folder):
     with pytest.raises(StartupError, match=r"--chat-template can't go with tekken\.json"):
         encoder_of(folder, chat_template="{{ messages }}")
