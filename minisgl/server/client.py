@@ -86,11 +86,12 @@ class EngineClient:
         """Enters once all prompts are admitted. Whatever still runs when the block is left is aborted."""
         with self._place_in_queue(submissions) as generation:
             await self.ready()
+            params = generation.bounded(submissions[0].params, self.max_seq_len)  # all prompts share them
             self._tracked |= dict.fromkeys(generation.ids, generation)
             unused = iter(generation.ids)
             for submission in submissions:
-                choices = list(itertools.islice(unused, submission.params.n))
-                self._tokenizers.put(choices[0], replace(submission, ids=choices))
+                choices = list(itertools.islice(unused, params.n))
+                self._tokenizers.put(choices[0], replace(submission, params=params, ids=choices))
             await generation.admitted()
             yield generation
 

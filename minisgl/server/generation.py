@@ -1,11 +1,12 @@
 """One client request's choices, as the engine's events for them arrive."""
 
 import asyncio
+import dataclasses
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
-from minisgl.core import EngineError, RequestError
+from minisgl.core import EngineError, RequestError, SamplingParams
 from minisgl.core.completion import Completion
 from minisgl.core.messages import FrontendEvent, Queued, Rejected, TextOutput
 
@@ -14,7 +15,7 @@ Update = tuple[int, TextOutput]  # a choice's index, and what it has just produc
 _KEEP_ALIVE_SECONDS = 5
 # How many outputs a reader may be behind, beyond what the sockets hold.
 _MAX_UNREAD, _MAX_UNREAD_PER_CHOICE = 16384, 64
-_MAX_PROMPT_LOGPROBS = 2**22  # with the likeliest tokens'; they arrive all at once
+_MAX_LOGPROBS = 2**22  # of the prompts, and again of the outputs; with the likeliest tokens'
 
 
 class PoisonError(EngineError):
@@ -44,6 +45,23 @@ class Generation:
     @property
     def needs_keep_alive(self) -> bool:
         return self.silent_ticks >= _KEEP_ALIVE_SECONDS
+
+    def bounded(self, params: SamplingParams, context: int) -> SamplingParams:
+        """With an output short enough for its logprobs to be held. Raises RequestError."""
+        if params.logprobs is None:
+            return params
+        most = _MAX_LOGPROBS // (len(self.ids) * (1 + params.logprobs))
+        asked = params.min_tokens if params.max_tokens is None else params.max_tokens
+        if min(asked, context) > most:
+            message = (
+                f"the outputs may have {_MAX_LOGPROBS} logprobs, which at {1 + params.logprobs} a token and "
+                f"{len(self.ids)} sequences is {most} tokens each; ask for fewer, or split the request"
+            )
+            self.fail(error := RequestError(message, "logprobs"))
+            raise error
+        if params.max_tokens is None and most < context:
+            return dataclasses.replace(params, max_tokens=most)
+        return params
 
     def deliver(self, event: FrontendEvent) -> None:
         if isinstance(event, TextOutput):
@@ -97,12 +115,10 @@ class Generation:
     def _admit(self, event: Queued) -> None:
         self.completions[event.id - self.ids.start].num_prompt_tokens = event.num_prompt_tokens
         self._num_prompt_logprobs += event.num_prompt_tokens * self._logprobs_per_prompt_token
-        if self._num_prompt_logprobs <= _MAX_PROMPT_LOGPROBS:
+        if self._num_prompt_logprobs <= _MAX_LOGPROBS:
             self._num_admitted += 1
             return
-        message = (
-            f"the prompts have more than {_MAX_PROMPT_LOGPROBS} logprobs; ask for fewer, or split the request"
-        )
+        message = f"the prompts have more than {_MAX_LOGPROBS} logprobs; ask for fewer, or split the request"
         self.fail(RequestError(message, "prompt_logprobs"))
 
     def _read(self) -> Iterator[Update]:

@@ -1,8 +1,14 @@
-"""Log probabilities, as each protocol spells them."""
+"""Log probabilities, as each protocol spells them.
+
+Each token's entry is encoded at once. As objects, a million would take hundreds of megabytes, and seconds of
+garbage collection.
+"""
 
 import codecs
 from collections.abc import Iterator
 from typing import Any
+
+from msgspec import Raw, json
 
 from minisgl.core.logprob import Logprob
 
@@ -12,8 +18,10 @@ def chat_logprobs(entries: list[Logprob]) -> dict[str, Any]:
         return {"token": _name(spelling), "logprob": logprob, "bytes": list(spelling)}
 
     content = [
-        spelled(entry.spelling, entry.logprob)
-        | {"top_logprobs": [spelled(spelling, logprob) for _, spelling, logprob in _top(entry)]}
+        _encoded(
+            spelled(entry.spelling, entry.logprob)
+            | {"top_logprobs": [spelled(spelling, logprob) for _, spelling, logprob in _top(entry)]}
+        )
         for entry in entries
     ]
     return {"content": content, "refusal": None}
@@ -41,15 +49,15 @@ class TextLogprobs:
             "text_offset": offsets,
         }
 
-    def _by_name(self, entry: Logprob) -> dict[str, float | None]:
+    def _by_name(self, entry: Logprob) -> Raw:
         named: dict[str, float | None] = {}
         for _, spelling, logprob in _top(entry)[: self.num_top]:
             named.setdefault(_name(spelling), logprob)  # of two that are spelled alike, the likelier
         named.setdefault(_name(entry.spelling), entry.logprob)
-        return named
+        return _encoded(named)
 
 
-def vllm_prompt_logprobs(entries: list[Logprob], num_top: int) -> list[dict[int, Any] | None]:
+def vllm_prompt_logprobs(entries: list[Logprob], num_top: int) -> list[Raw | None]:
     def by_id(entry: Logprob) -> dict[int, Any]:
         own = {"logprob": entry.logprob, "rank": None, "decoded_token": _name(entry.spelling)}
         return {entry.token_id: own} | {
@@ -57,7 +65,7 @@ def vllm_prompt_logprobs(entries: list[Logprob], num_top: int) -> list[dict[int,
             for rank, (token_id, spelling, logprob) in enumerate(_top(entry)[:num_top], 1)
         }
 
-    return [None if entry.logprob is None else by_id(entry) for entry in entries]
+    return [None if entry.logprob is None else _encoded(by_id(entry)) for entry in entries]
 
 
 def sglang_logprobs(side: str, entries: list[Logprob], with_top: bool, with_text: bool) -> dict[str, Any]:
@@ -70,7 +78,9 @@ def sglang_logprobs(side: str, entries: list[Logprob], with_top: bool, with_text
         f"{side}_token_logprobs": [triple(one.token_id, one.spelling, one.logprob) for one in entries]
     }
     if with_top:
-        spelled[f"{side}_top_logprobs"] = [[triple(*top) for top in _top(one)] or None for one in entries]
+        spelled[f"{side}_top_logprobs"] = [
+            _encoded([triple(*top) for top in _top(one)] or None) for one in entries
+        ]
     return spelled
 
 
@@ -82,6 +92,10 @@ def _as_echoed(prompt: list[Logprob], text: bytes) -> Iterator[bytes]:
         share = next(share for share in shares if text.startswith(share, at))
         at += len(share)
         yield share
+
+
+def _encoded(value: Any) -> Raw:
+    return Raw(json.encode(value))
 
 
 def _top(entry: Logprob) -> list[tuple[int, bytes, float]]:

@@ -22,6 +22,7 @@ Event = dict[str, Any] | str  # JSON, or plain text
 
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip and proxies count as traffic
 _WRITE_BYTES = 2**16
+_QUICK_LOGPROBS = 256  # tokens
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -95,8 +96,13 @@ class Reply(_WhileConnected):
                 await self._send_stream(generation, send)
             else:
                 await generation.finished()
-                body = msgspec.json.encode(self.wire.whole(generation.completions))
+                body = msgspec.json.encode(await self._whole(generation.completions))
                 await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _whole(self, choices: list[Completion]) -> Any:
+        if sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in choices) > _QUICK_LOGPROBS:
+            return await asyncio.to_thread(self.wire.whole, choices)  # or all streams would wait for it
+        return self.wire.whole(choices)
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
         async def send_events(events: Iterable[Event], more: bool = True) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+from msgspec import Raw
+
 from minisgl.core.completion import Completion
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import TextOutput
@@ -140,7 +142,7 @@ def _part(block: Block, logprobs: list[Logprob]) -> dict[str, Any]:
     return {"type": "output_text", "text": block.content, "annotations": [], "logprobs": _logprobs(logprobs)}
 
 
-def _logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:
+def _logprobs(entries: list[Logprob]) -> list[Raw]:
     return chat_logprobs(entries)["content"]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import threading
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -14,6 +15,7 @@ import pytest
 
 from minisgl.config import Config
 from minisgl.core import EngineError
+from minisgl.core.logprob import Logprob
 from minisgl.core.messages import (
     Abort,
     Failed,
@@ -28,10 +30,11 @@ from minisgl.core.messages import (
 )
 from minisgl.server.app import create_app
 from minisgl.server.client import EngineClient
+from minisgl.server.openai_formats import CompletionFormat
 from minisgl.server.tokenizer_queue import TokenizerQueue
 from minisgl.server.watchdog import Watchdog
 from minisgl.transport import AsyncInbox, Outbox, make_socket_folder
-from tests.server.calls import COMPLETIONS, HI, data_of, refusal
+from tests.server.calls import CHAT, COMPLETIONS, HI, data_of, refusal
 
 
 class Engine:
@@ -140,6 +143,48 @@ def test_more_prompt_logprobs_than_the_limit_are_refused_before_the_stream():
         assert "logprobs" in refusal(await response)["message"]
         assert await engine.scheduler.receive() == list(map(Abort, ids))
 
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("context", "max_tokens", "granted"),
+    [(8192, 1560, 1560), (8192, None, 1560), (1024, 10**6, 10**6), (1024, None, None)],
+)
+def test_the_logprobs_of_outputs_are_bounded(context, max_tokens, granted):
+    body = {"messages": HI, "n": 128, "logprobs": True, "top_logprobs": 20, "stream": True}
+
+    async def scenario(engine):
+        engine.client.max_seq_len = 8192
+        error = refusal(await engine.http.post(CHAT, json=body | {"max_tokens": 1561}))
+        assert (error["param"], "1560 tokens each" in error["message"]) == ("logprobs", True)
+        engine.client.max_seq_len = context
+        waiting = asyncio.create_task(engine.http.post(CHAT, json=body | {"max_tokens": max_tokens}))
+        assert (await engine.tokenizer.receive()).params.max_tokens == granted
+        waiting.cancel()
+
+    run(scenario)
+
+
+def test_while_many_logprobs_are_spelled_others_are_served(monkeypatch):
+    spelling, served = threading.Event(), threading.Event()
+    whole = CompletionFormat.whole
+
+    def slow_whole(*arguments):
+        spelling.set()
+        assert served.wait(10)
+        return whole(*arguments)
+
+    async def scenario(engine):
+        response = engine.post(logprobs=0)
+        [id] = await engine.admit()
+        entries = [Logprob(97, -1.0, spelling=b"a")] * 1000
+        engine.frontend.send([TextOutput(id, "a" * 1000, [97] * 1000, "length", 0, logprobs=entries)])
+        await asyncio.to_thread(spelling.wait, 30)
+        assert (await engine.http.get("/health")).status_code == 200
+        served.set()
+        assert (await response).json()["choices"][0]["logprobs"]["top_logprobs"] == [{"a": -1.0}] * 1000
+
+    monkeypatch.setattr(CompletionFormat, "whole", slow_whole)
     run(scenario)
 
 
