@@ -1,6 +1,14 @@
-"""Builds chat messages from the protocols that send a turn as several typed blocks."""
+"""What a chat template gets: messages, built from typed blocks where a protocol has them, and variables."""
 
 from typing import Any
+
+from minisgl.server.bodies import without_nulls
+
+
+def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Most templates that reason know only the switch, not OpenAI's levels."""
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return variables | without_nulls(given)
 
 
 class Conversation:

@@ -13,6 +13,7 @@ from minisgl.core.tools import tool_offer
 from minisgl.server.bodies import parse, read_json
 from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
+from minisgl.server.conversation import template_variables
 from minisgl.server.openai_formats import Asked, ChatFormat, CompletionFormat
 from minisgl.server.reply import Reply
 from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt, num_top_logprobs, split_prompts
@@ -117,10 +118,9 @@ def routes(client: EngineClient) -> APIRouter:
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = parse(await read_json(request), ChatBody, _NOT_IN_CHAT)
-        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         chat = Chat(
             body.messages,
-            effort | body.chat_template_kwargs,
+            template_variables(body.reasoning_effort, body.chat_template_kwargs),
             body.add_generation_prompt,
             body.continue_final_message,
             tool_offer(body.tools, body.tool_choice, body.parallel_tool_calls),

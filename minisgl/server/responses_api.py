@@ -12,11 +12,11 @@ from msgspec import Meta, Struct
 from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
-from minisgl.core.tools import Tool, ToolOffer
+from minisgl.core.tools import tool_offer
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
-from minisgl.server.conversation import Conversation
+from minisgl.server.conversation import Conversation, template_variables
 from minisgl.server.reply import NamedEventReply
 from minisgl.server.responses_format import ResponsesFormat
 from minisgl.server.sampling_fields import UNSUPPORTED_SAMPLING, CacheSalt
@@ -98,11 +98,9 @@ class ResponsesBody(ConstraintFields, kw_only=True):
         params = self.to_params(defaults | constraint | {"max_tokens": None}, max_tokens="max_output_tokens")
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             params = dataclasses.replace(params, logprobs=self.top_logprobs)
-        effort = self.reasoning and self.reasoning.effort
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        chat = Chat(
-            self._messages(), variables | without_nulls(self.chat_template_kwargs), tools=self._offer()
-        )
+        variables = template_variables((self.reasoning or Reasoning()).effort, self.chat_template_kwargs)
+        tools, choice = msgspec.to_builtins([self.tools, self.tool_choice])
+        chat = Chat(self._messages(), variables, tools=tool_offer(tools, choice, self.parallel_tool_calls))
         return Submission(chat, params, "input", self.cache_salt, grammar_field=field)
 
     def _constraints(self) -> Iterator[tuple[str, str, Any]]:
@@ -125,17 +123,6 @@ class ResponsesBody(ConstraintFields, kw_only=True):
             for index, item in enumerate(self.input):
                 _add_item(conversation, {"type": "message"} | without_nulls(item), f"input[{index}]")
         return conversation.finish()
-
-    def _offer(self) -> ToolOffer | None:
-        tools = [
-            Tool(tool.name, tool.description or "", tool.parameters or {}, bool(tool.strict))
-            for tool in self.tools
-        ]
-        if isinstance(self.tool_choice, NamedFunction):
-            return ToolOffer(tools, "required", self.tool_choice.name, self.parallel_tool_calls)
-        if tools or self.tool_choice == "required":
-            return ToolOffer(tools, self.tool_choice, parallel=self.parallel_tool_calls)
-        return None
 
 
 def routes(client: EngineClient) -> APIRouter:

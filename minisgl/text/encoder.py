@@ -68,7 +68,8 @@ class Encoder:
                 params, json_schema=None, regex=None, choice=None, ignore_eos=False, min_tokens=0
             )
         stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.eos_ids)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        # Front ends made for vLLM and llama.cpp send -1 for "random".
+        seed = secrets.randbits(64) if params.seed in (None, -1) else params.seed
         return [
             Request(
                 request_id,

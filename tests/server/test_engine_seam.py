@@ -212,6 +212,21 @@ def test_a_prompt_whose_client_has_left_is_not_tokenized(route):
     run(scenario, max_running_requests=2, max_waiting_requests=2)
 
 
+@pytest.mark.parametrize(
+    ("effort", "given", "thinks"), [("none", None, False), ("low", None, True), ("low", False, False)]
+)
+def test_reasoning_effort_switches_thinking(effort, given, thinks):
+    body = {"messages": HI, "reasoning_effort": effort, "chat_template_kwargs": {"enable_thinking": given}}
+
+    async def scenario(engine):
+        waiting = asyncio.create_task(engine.http.post(CHAT, json=body))
+        chat = (await engine.tokenizer.receive()).prompt
+        assert chat.template_kwargs == {"reasoning_effort": effort, "enable_thinking": thinks}
+        waiting.cancel()
+
+    run(scenario)
+
+
 def test_a_burst_of_short_prompts_does_not_wait_for_the_tokenizers_replies():
     async def scenario(engine):
         engine.post(prompt=["word " * 100] * 256)

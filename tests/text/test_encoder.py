@@ -50,6 +50,14 @@ def test_a_long_prompt_is_refused_before_each_choice_gets_a_copy(tiny_llama):
         encoder.encode(Submission([5] * 512, SamplingParams(), ids=[0, 1]))
 
 
+@pytest.mark.parametrize(("seed", "num_keys"), [(None, 2), (-1, 2), (0, 1), (-2, 1)])
+def test_a_seed_of_minus_one_is_no_seed(tiny_llama, seed, num_keys):
+    config = Config(str(tiny_llama))
+    encoder = Encoder(byte_tokenizer(), config, open_checkpoint(config))
+    submission = Submission("Hi", SamplingParams(seed=seed), ids=[0])
+    assert len({encoder.encode(submission)[0].noise_key for _ in range(2)}) == num_keys
+
+
 def test_developer_becomes_system_unless_the_template_knows_it():
     messages = [{"role": "developer", "content": "Be brief"}]
     assert render(messages) == "<s>[system]Be brief\n[assistant]"
