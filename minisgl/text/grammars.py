@@ -10,7 +10,7 @@ from minisgl.core import RequestError, SamplingParams
 from minisgl.core.messages import Grammar
 from minisgl.core.tools import Tool, ToolOffer
 from minisgl.text.formats import ReasoningFormat, ToolFormat
-from minisgl.text.schemas import check_schema, check_size
+from minisgl.text.schemas import check_schema, check_size, without_idle_keywords
 
 _CONSTRAINTS = ("json_schema", "regex", "choice")
 
@@ -29,7 +29,7 @@ def answer_rule(params: SamplingParams, field: str) -> tuple[str, str] | None:
         raise RequestError(f"give only one of {' and '.join(given)}", field)
     if params.json_schema is not None:
         check_schema(params.json_schema, field)
-        return _json(params.json_schema), field
+        return _json(without_idle_keywords(params.json_schema)), field
     check_size([params.regex, params.choice], field)
     if params.regex is not None:
         if not isinstance(params.regex, str):
@@ -112,11 +112,12 @@ class GrammarWriter:
 
 def _arguments(tool: Tool) -> dict[str, Any]:
     """A function takes no arguments but those that it names, unless it says so."""
-    named, required = tool.parameters.get("properties"), tool.parameters.get("required")
-    is_closed = isinstance(named, dict) or not tool.parameters
+    schema = without_idle_keywords(tool.parameters)
+    named, required = schema.get("properties"), schema.get("required")
+    is_closed = isinstance(named, dict) or not schema
     if isinstance(named, dict) and isinstance(required, list):  # people require what they forgot to describe
         is_closed = all(isinstance(name, str) and name in named for name in required)
-    return ({"additionalProperties": False} if is_closed else {}) | tool.parameters | {"type": "object"}
+    return ({"additionalProperties": False} if is_closed else {}) | schema | {"type": "object"}
 
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:

@@ -233,6 +233,16 @@ def test_a_strict_tool_leaves_the_text_free(exchange, markers):
     assert not strict.allows(CALL.replace('"x"', '"y"'))
 
 
+def test_keywords_that_demand_nothing_do_not_refuse_a_schema(exchange):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "properties": None, "required": None}
+    schema = {"properties": {"a": record, "b": {"const": None}}, "required": ["a", "b"]}
+    answers = ['{"a": {"k": 1}, "b": null}', '{"a": 1, "b": null}', '{"a": {}, "b": 1}']
+    assert list(map(exchange("Hi", params={"json_schema": schema}).allows, answers)) == [True, False, False]
+    forced = exchange(Chat([HI], tools=ToolOffer([Tool("f", "", schema)], "required")))
+    assert forced.read(CALL.replace(F[1], answers[0])) == ("", "", [("f", answers[0])])
+    assert record["properties"] is None  # the caller's own schema
+
+
 def test_a_regex_and_a_choice_may_hold_any_character(exchange):
     odd = ["", 'a/"b"\n\\', "猫🦊\x7f"]
     assert [exchange("Hi", params={"choice": odd}).allows(text) for text in [*odd, "a"]] == [1, 1, 1, 0]
