@@ -3,12 +3,18 @@
 import os
 import sys
 
-if __name__ == "__main__":
+from minisgl.child import Orders, run_as_child
+
+
+def _main(orders: Orders) -> None:
     # transformers imports torch if it can find it, which costs seconds and 200 MB. Tokenizers don't use it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that torch is missing
-
-    from minisgl.child import run_as_child
+    # Imported late: it takes seconds, in which the parent's death must already be noticed.
     from minisgl.text.process import main
 
-    run_as_child(main)
+    main(orders)
+
+
+if __name__ == "__main__":
+    run_as_child(_main)
