@@ -118,7 +118,8 @@ def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
         try:
             lifeline.recv(1)
         finally:
-            shutil.rmtree(orders.socket_folder, ignore_errors=True)
+            for _ in range(3):  # a process that is still starting may add its socket meanwhile
+                shutil.rmtree(orders.socket_folder, ignore_errors=True)
             if orders.leads_group:
                 os.killpg(0, signal.SIGKILL)  # our own children may be stuck
             die(None)

@@ -28,7 +28,7 @@ def choose_device(config: Config, spec: ModelSpec, rank: int) -> torch.device:
         if config.gpu_ids:
             raise StartupError("--gpu-ids needs a CUDA GPU; ranks on a CPU need only --tensor-parallel-size")
         return torch.device("cpu")
-    # Ray lets an actor see only its own GPU.
+    # On Ray, the actor has made its GPU the current one.
     if config.executor == "ray" or (config.tensor_parallel_size == 1 and not config.gpu_ids):
         return torch.device("cuda", torch.cuda.current_device())
     if max(config.gpus) >= (count := torch.cuda.device_count()):
