@@ -1,12 +1,18 @@
-"""Acceptance and speed of speculation, with real weights: one greedy stream, prompt included."""
+"""Acceptance and speed of speculation on a CPU, with real weights: one greedy stream, prompt included."""
 
 import argparse
+import dataclasses
 import json
 import time
+from collections import deque
+from collections.abc import Sequence
 
 from minisgl import LLM, SamplingParams
-from minisgl.speculation.speculation import Speculation
+from minisgl.core.messages import Chat, Request, Submission, TokenOutput
+from minisgl.core.plan import Masks, StepPlan, StepResult
+from minisgl.engine.engine import Engine, Executor
 
+_ALGORITHMS = (None, "ngram", "draft")
 _CODE = '''def load_orders(path):
     """Read the orders from a CSV file."""
     with open(path, newline="") as file:
@@ -39,51 +45,90 @@ PROMPTS = {
 }
 
 
-def main() -> None:
+class _SharedWorker:
+    """Keeps one engine's results from the others. A CPU has finished a step when `submit` returns."""
+
+    def __init__(self, worker: Executor) -> None:
+        self.worker, self.capacity = worker, worker.capacity
+        self.results: deque[StepResult] = deque()
+
+    def submit(self, plan: StepPlan) -> None:
+        self.worker.submit(plan)
+        self.results.append(self.worker.collect())
+
+    def submit_masks(self, masks: Masks) -> None:
+        raise NotImplementedError("no task has a grammar")
+
+    def collect(self) -> StepResult:
+        return self.results.popleft()
+
+    def drain(self) -> None:
+        self.results.clear()
+
+
+class _Run:
+    """One algorithm's engine, on its own share of the loaded model's slots and pages."""
+
+    def __init__(self, llm: LLM, algorithm: str | None, request: Request) -> None:
+        assert llm._engine
+        draft = llm.config.speculative_draft_model_path if algorithm == "draft" else None
+        config = dataclasses.replace(
+            llm.config, speculative_algorithm=algorithm, speculative_draft_model_path=draft
+        )
+        self.engine = Engine(config, _SharedWorker(llm._engine.executor))
+        scheduler, share = self.engine.scheduler, slice(_ALGORITHMS.index(algorithm), None, len(_ALGORITHMS))
+        scheduler.free_slots, scheduler.pool.free = scheduler.free_slots[share], scheduler.pool.free[share]
+        self.engine.accept([request])
+        self.algorithm, self.seconds = algorithm, 0.0
+        self.tokens: list[int] = []
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        events = self.engine.step()
+        self.seconds += time.perf_counter() - start
+        self.tokens += [token for one in events if isinstance(one, TokenOutput) for token in one.token_ids]
+
+
+def _compare(llm: LLM, task: str, max_tokens: int) -> None:
+    chat = Chat([{"role": "user", "content": PROMPTS[task]}], {})
+    (request,) = llm._encoder.encode(Submission(chat, SamplingParams(max_tokens=max_tokens), "task", ids=[0]))
+    plain, *_ = runs = [_Run(llm, algorithm, request) for algorithm in _ALGORITHMS]
+    # The one that lags goes next, so that a machine whose speed drifts is as slow for all.
+    while going := [run for run in runs if not run.engine.is_idle]:
+        min(going, key=lambda run: len(run.tokens)).step()
+    print(json.dumps({"task": task, "text": llm.tokenizer.decode(plain.tokens)}))  # a mere copy would flatter
+    for run in runs:
+        totals = run.engine.scheduler.totals
+        row = {
+            "task": task,
+            "algorithm": run.algorithm,
+            "tokens": len(run.tokens),
+            "tok/s": round(len(run.tokens) / run.seconds, 2),
+            "gain": round(plain.seconds / run.seconds, 2),
+            "proposed": totals.proposed_tokens,
+            "accepted": totals.accepted_tokens,
+            "same": run.tokens == plain.tokens,
+        }
+        print(json.dumps(row), flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--task", choices=PROMPTS, help="run only this one")
-    arguments = parser.parse_args()
-    llm = LLM(
+    arguments = parser.parse_args(argv)
+    with LLM(
         arguments.model,
+        device="cpu",
         speculative_algorithm="draft",
         speculative_draft_model_path=arguments.draft,
-        num_pages=1024,
-    )
-    assert llm._engine
-    engine, totals = llm._engine, llm._engine.scheduler.totals
-    llm.generate("Hello", SamplingParams(max_tokens=8))
-    for task in [arguments.task] if arguments.task else PROMPTS:
-        prompt = PROMPTS[task]
-        # One loaded model serves all three, so that they run back to back. An unused draft costs no time.
-        for algorithm in (None, "ngram", "draft"):
-            engine.speculation = Speculation(algorithm, engine.scheduler.capacity) if algorithm else None
-            engine.scheduler.flush_cache()
-            totals.proposed_tokens = totals.accepted_tokens = 0
-            start = time.perf_counter()
-            (output,) = llm.chat(
-                [{"role": "user", "content": prompt}], SamplingParams(max_tokens=arguments.max_tokens)
-            )
-            speed = len(output["token_ids"]) / (time.perf_counter() - start)
-            if algorithm is None:
-                plain_speed, plain_text = speed, output["text"]
-                print(json.dumps({"task": task, "text": plain_text}))  # a mere copy would flatter `ngram`
-            figures = {
-                "tokens": len(output["token_ids"]),
-                "tok/s": round(speed, 2),
-                "gain": round(speed / plain_speed, 2),
-            }
-            counts = {"proposed": totals.proposed_tokens, "accepted": totals.accepted_tokens}
-            row = {
-                "task": task,
-                "algorithm": algorithm,
-                **figures,
-                **counts,
-                "same": output["text"] == plain_text,
-            }
-            print(json.dumps(row), flush=True)
+        num_pages=len(_ALGORITHMS) * (256 + arguments.max_tokens),  # no prompt is longer
+    ) as llm:
+        llm.generate("Hello", SamplingParams(max_tokens=8))
+        for task in [arguments.task] if arguments.task else PROMPTS:
+            _compare(llm, task, arguments.max_tokens)
 
 
 if __name__ == "__main__":

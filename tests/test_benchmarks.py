@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import chaos, footprint, offline, online, scaling, soak, structured
+from benchmarks import chaos, footprint, offline, online, scaling, soak, speculation, structured
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths
@@ -85,6 +85,14 @@ def test_structured_on_a_shape_with_a_borrowed_tokenizer(tiny_llama, tmp_path, m
     with Server(tmp_path, "--dummy-weight", "--num-pages", 1024) as server:
         structured.main(["--url", server.url])
     assert [row["case"] for row in printed_rows(capsys)] == ["no schema", "free strings", "bounded strings"]
+
+
+def test_speculation_runs_three_engines_on_one_model(tiny_llama, capsys):
+    models = ["--model", str(tiny_llama), "--draft", str(tiny_llama)]
+    speculation.main([*models, "--task", "open chat", "--max-tokens", "30"])
+    _, *rows = printed_rows(capsys)
+    assert [(row["algorithm"], row["tokens"]) for row in rows] == [(None, 30), ("ngram", 30), ("draft", 30)]
+    assert rows[0]["proposed"] == 0 and rows[2]["same"]
 
 
 def test_a_shape_is_not_written_over_a_real_model(tmp_path):
