@@ -12,7 +12,6 @@ from minisgl.core.messages import Admitted, Request
 from minisgl.core.plan import Capacity
 from minisgl.scheduler import shared_prefixes
 from minisgl.scheduler.scheduler import Scheduler
-from minisgl.speculation import ngram
 from minisgl.speculation.speculation import Speculation
 from tests.fake_device import VOCAB, FakeDevice, oracle
 
@@ -23,7 +22,6 @@ tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
 def short_prefixes_are_shared(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_TOKENS", 2)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 1)
-    monkeypatch.setattr(ngram, "MATCH_LENGTHS", (2, 1))
 
 
 class SchedulerMachine(RuleBasedStateMachine):

@@ -109,7 +109,8 @@ def test_proposals_follow_acceptance_and_load(tiny_llama, monkeypatch):
     [
         ("abcXYZ-bcPQR-abc", "XYZ"),  # three tokens, over a later match of two
         ("abXYZ-abPQR+ab", "PQR"),
-        ("aXYZ-a", None),
+        ("aXYZ-a", "XYZ"),
+        ("aXYZ-b", None),
         ("abab", "aba"),
         ("a", None),
     ],

@@ -5,7 +5,8 @@ from weakref import WeakKeyDictionary
 from minisgl.core.plan import StepPlan
 from minisgl.scheduler.sequence import Lease
 
-MATCH_LENGTHS = (3, 2)  # the first that is found counts; a lone token is right too seldom to pay
+# The first that is found counts. A lone token is often wrong, but it catches a copy at its very start.
+MATCH_LENGTHS = (3, 2, 1)
 _INDEXED_PER_STEP = 1024  # so that a long prompt doesn't hold up a step
 
 
