@@ -1,6 +1,7 @@
 """/generate, in SGLang's form and in mini-SGLang's."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
@@ -119,6 +120,7 @@ class _SGLangFormat:
         self.body = body
         self.is_batch = is_batch
         self.id = uuid.uuid4().hex
+        self.logprobs: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
     def whole(self, choices: list[Completion]) -> Any:
         return (
@@ -152,16 +154,22 @@ class _SGLangFormat:
                 "prompt_tokens": choice.num_prompt_tokens,
                 "completion_tokens": len(choice.token_ids),
                 "cached_tokens": choice.num_cached_tokens,
-                **(self._logprobs(choice) if self.body.return_logprob else {}),
+                **(self._logprobs(index, choice) if self.body.return_logprob else {}),
             },
         }
 
-    def _logprobs(self, choice: Completion) -> dict[str, Any]:
+    def _logprobs(self, index: int, choice: Completion) -> dict[str, Any]:
+        """Each event of a stream repeats them all, so they are spelled once and kept."""
         options = self.body.top_logprobs_num > 0, self.body.return_text_in_logprobs
-        prompt = choice.prompt_logprobs[max(0, self.body.logprob_start_len) :]
-        return sglang_logprobs("input", prompt, *options) | sglang_logprobs(
-            "output", choice.logprobs, *options
-        )
+        spelled = self.logprobs[index]
+        for side, entries, start in (
+            ("input", choice.prompt_logprobs, max(0, self.body.logprob_start_len)),
+            ("output", choice.logprobs, 0),
+        ):
+            unspelled = entries[start + len(spelled[f"{side}_token_logprobs"]) :]
+            for key, values in sglang_logprobs(side, unspelled, *options).items():
+                spelled[key] += values
+        return spelled
 
 
 class _PlainTextFormat(_SGLangFormat):

@@ -4,6 +4,7 @@ import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, Protocol
 
 import msgspec
@@ -31,7 +32,10 @@ _STREAM_HEADERS = (
 
 
 class WireFormat(Protocol):
-    """How a protocol spells a generation. `choices` holds all that each choice has produced so far."""
+    """How a protocol spells a generation. `choices` holds all that each choice has produced so far.
+
+    Events should come from generators: only then can a thread spell those with many logprobs.
+    """
 
     def whole(self, choices: list[Completion]) -> Any: ...
 
@@ -100,37 +104,45 @@ class Reply(_WhileConnected):
                 await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _whole(self, choices: list[Completion]) -> Any:
-        if sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in choices) > _QUICK_LOGPROBS:
-            return await asyncio.to_thread(self.wire.whole, choices)  # or all streams would wait for it
+        if _is_slow_to_spell(choices):
+            return await asyncio.to_thread(self.wire.whole, choices)
         return self.wire.whole(choices)
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
-        async def send_events(events: Iterable[Event], more: bool = True) -> None:
-            body = b""
-            for event in events:
-                # In pieces, so that a reader's backlog is never spelled out all at once while others wait.
-                if len(body) > _WRITE_BYTES:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                    await asyncio.sleep(0)
-                    body = b""
-                body += self._frame(event)
+        body = bytearray()
+
+        async def flush(more: bool = True) -> None:
             if body or generation.needs_keep_alive:
                 generation.silent_ticks = 0
-                await send({"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": more})
+                written = bytes(body) or _KEEP_ALIVE
+                body.clear()
+                await send({"type": "http.response.body", "body": written, "more_body": more})
+
+        async def write(events: Iterable[Event], is_slow: bool = False) -> None:
+            for event in await asyncio.to_thread(lambda: [*events]) if is_slow else events:
+                # In pieces, so that a reader's backlog is never spelled out all at once while others wait.
+                if len(body) > _WRITE_BYTES:
+                    await flush()
+                    await asyncio.sleep(0)
+                body.extend(self._frame(event))
 
         choices = generation.completions
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        await send_events(self.wire.opening(choices))
+        await write(self.wire.opening(choices))
+        await flush()
         try:
             async for updates in generation.updates():
-                await send_events(event for update in updates for event in self.wire.update(choices, *update))
+                for index, output in updates:
+                    await write(self.wire.update(choices, index, output), _is_slow_to_spell([output]))
+                await flush()
             last = self._last_events(choices, None)
         except (EngineError, RequestError) as error:
             last = self._last_events(choices, error)
-        await send_events(last, more=False)
+        await write(last, _is_slow_to_spell(choices))
+        await flush(more=False)
 
-    def _last_events(self, choices: list[Completion], error: Exception | None) -> list[Event]:
-        return [describe(error)[1], "[DONE]"] if error else [*self.wire.closing(choices), "[DONE]"]
+    def _last_events(self, choices: list[Completion], error: Exception | None) -> Iterable[Event]:
+        return chain([describe(error)[1]] if error else self.wire.closing(choices), ["[DONE]"])
 
     def _frame(self, event: Event) -> bytes:
         """One server-sent event. A line break in plain text must not end it."""
@@ -144,9 +156,14 @@ class NamedEventReply(Reply):
 
     wire: NamedEventFormat
 
-    def _last_events(self, choices: list[Completion], error: Exception | None) -> list[Event]:
-        return list(self.wire.failure(choices, error) if error else self.wire.closing(choices))
+    def _last_events(self, choices: list[Completion], error: Exception | None) -> Iterable[Event]:
+        return self.wire.failure(choices, error) if error else self.wire.closing(choices)
 
     def _frame(self, event: Event) -> bytes:
         assert isinstance(event, dict)
         return f"event: {event['type']}\n".encode() + super()._frame(event)
+
+
+def _is_slow_to_spell(said: Iterable[Completion | TextOutput]) -> bool:
+    """Then a thread does it, or all streams would wait."""
+    return sum(len(one.logprobs or ()) + len(one.prompt_logprobs or ()) for one in said) > _QUICK_LOGPROBS

@@ -28,9 +28,9 @@ from minisgl.core.messages import (
     TokenizerDone,
     Totals,
 )
+from minisgl.server import logprob_shapes
 from minisgl.server.app import create_app
 from minisgl.server.client import EngineClient
-from minisgl.server.openai_formats import CompletionFormat
 from minisgl.server.tokenizer_queue import TokenizerQueue
 from minisgl.server.watchdog import Watchdog
 from minisgl.transport import AsyncInbox, Outbox, make_socket_folder
@@ -165,27 +165,40 @@ def test_the_logprobs_of_outputs_are_bounded(context, max_tokens, granted):
     run(scenario)
 
 
-def test_while_many_logprobs_are_spelled_others_are_served(monkeypatch):
-    spelling, served = threading.Event(), threading.Event()
-    whole = CompletionFormat.whole
+MANY = [Logprob(97, -1.0, spelling=b"a")] * 1000
+ECHOED = {"prompt": "Hi", "logprobs": 0, "echo": True}
+GENERATED = {"text": "Hi", "return_logprob": True, "logprob_start_len": 0}
 
-    def slow_whole(*arguments):
-        spelling.set()
-        assert served.wait(10)
-        return whole(*arguments)
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    ("route", "body", "prompt_logprobs"),
+    [
+        (COMPLETIONS, ECHOED, MANY),
+        (CHAT, {"messages": HI, "prompt_logprobs": 0}, MANY),
+        ("/generate", GENERATED | {"return_text_in_logprobs": True}, MANY),
+        ("/v1/responses", {"input": "Hi", "top_logprobs": 1}, None),
+    ],
+)
+def test_many_logprobs_are_not_spelled_on_the_event_loop(monkeypatch, route, body, prompt_logprobs, stream):
+    threads, name = [], logprob_shapes._name
+
+    def noting_name(spelling):
+        threads.append(threading.current_thread())
+        return name(spelling)
 
     async def scenario(engine):
-        response = engine.post(logprobs=0)
+        response = asyncio.create_task(engine.http.post(route, json=body | {"stream": stream}))
         [id] = await engine.admit()
-        entries = [Logprob(97, -1.0, spelling=b"a")] * 1000
-        engine.frontend.send([TextOutput(id, "a" * 1000, [97] * 1000, "length", 0, logprobs=entries)])
-        await asyncio.to_thread(spelling.wait, 30)
-        assert (await engine.http.get("/health")).status_code == 200
-        served.set()
-        assert (await response).json()["choices"][0]["logprobs"]["top_logprobs"] == [{"a": -1.0}] * 1000
+        outputs = [TextOutput(id, "a", [97], None, 0, logprobs=MANY[:1]) for _ in range(300)]
+        outputs[0].prompt_logprobs, outputs[-1].finish_reason = prompt_logprobs, "length"
+        engine.frontend.send(outputs)
+        assert (await response).text.count("-1.0") >= len(prompt_logprobs or outputs)
 
-    monkeypatch.setattr(CompletionFormat, "whole", slow_whole)
+    monkeypatch.setattr(logprob_shapes, "_name", noting_name)
     run(scenario)
+    # A stream spells each new token there, as its own name and as its only alternative's.
+    assert threads.count(threading.main_thread()) <= (2 * 300 if stream else 0) < len(threads)
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])

@@ -180,3 +180,9 @@ def test_generate_returns_logprobs(server):
     assert [token for _, token, _ in info["input_token_logprobs"]] == [*b"i!"]
     assert [token for _, token, _ in info["output_token_logprobs"]] == reply["output_ids"]
     assert [top[0][1] for top in info["output_top_logprobs"]] == reply["output_ids"]
+    chunks = stream(server, "/generate", text="Hi!", max_new_tokens=3, **asked)
+    for chunk in chunks:
+        so_far = chunk["meta_info"]
+        assert [token for _, token, _ in so_far["input_token_logprobs"]] == [*b"i!"]
+        assert [top[0][1] for top in so_far["output_top_logprobs"]] == chunk["output_ids"]
+    assert chunks[-1]["output_ids"] == reply["output_ids"]
