@@ -198,5 +198,6 @@ def test_without_a_template_chat_is_refused_and_completions_work(cached_base_mod
     refused = http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
     assert refused.status_code == 400
     assert "--chat-template" in refused.json()["error"]["message"]
+    assert http.post("/v1/responses", json={"input": "Hi"}).json()["error"]["param"] == "input"
     reply = http.post("/v1/completions", json={"prompt": [5] * 63}).json()
     assert reply["usage"]["total_tokens"] == 64

@@ -71,3 +71,12 @@ def _tool(tool: Any, field: str) -> Tool:
         f"{field}.function needs a name, and may have a description (text) and parameters (a JSON schema)",
         "tools",
     )
+
+
+def past_arguments(given: Any, field: str) -> dict[str, Any]:
+    """Those of a call in the history. Raises RequestError."""
+    arguments = arguments_of(given) if given and isinstance(given, str) else given or {}
+    # What begins as an object may be our own reply, and refusing that would end the conversation for good.
+    if not isinstance(arguments, dict) or (arguments == {INVALID_JSON: given} and given.lstrip()[:1] != "{"):
+        raise RequestError(f"{field} has a call whose arguments are not a JSON object", field)
+    return arguments

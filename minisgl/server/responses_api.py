@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
-from minisgl.core.tools import tool_offer
+from minisgl.core.tools import past_arguments, tool_offer
 from minisgl.server.bodies import parse, read_json, without_nulls
 from minisgl.server.client import EngineClient
 from minisgl.server.constraint_fields import ConstraintFields
@@ -163,6 +163,7 @@ def _add_item(conversation: Conversation, item: dict[str, Any], field: str) -> N
             "name": str(name),
             "arguments": str(arguments),
         }:
+            past_arguments(arguments, field)  # here, where the item's place in `input` is known
             conversation.call(call_id, name, arguments)
         case {"type": "function_call_output", "call_id": str(call_id)}:
             conversation.report(call_id, text_of(item.get("output"), f"{field}.output"))

@@ -46,7 +46,7 @@ class Encoder:
             check_offer(given.tools)
         if isinstance(given, Chat) and isinstance(self.template, TekkenChat):  # it tokenizes as it renders
             self._check_characters(len(str(given)), field)
-        text = self.template.render(given) if isinstance(given, Chat) else given
+        text = self._render(given, field) if isinstance(given, Chat) else given
         prompt = text if isinstance(text, list) else self._token_ids(text, submission)
         if not prompt:
             raise RequestError(f"{field} is empty: it must give at least one token", field)
@@ -96,6 +96,12 @@ class Encoder:
         return str(
             self.tokenizer.decode(prompt, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
         )
+
+    def _render(self, chat: Chat, field: str) -> str | list[int]:
+        try:
+            return self.template.render(chat)
+        except RequestError as error:  # not every protocol calls them messages
+            raise RequestError(str(error), field if error.param == "messages" else error.param) from None
 
     def _token_ids(self, text: str, submission: Submission) -> list[int]:
         prompt, field = submission.prompt, submission.prompt_field

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from minisgl.core import RequestError
-from minisgl.core.tools import INVALID_JSON, Tool, arguments_of
+from minisgl.core.tools import Tool, past_arguments
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -84,11 +84,7 @@ def _past_call(call: Any, field: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError(f"{field} has a call without function.name", field)
-    given: Any = function.get("arguments") or {}
-    arguments = arguments_of(given) if isinstance(given, str) else given
-    # What begins as an object may be our own reply, and refusing that would end the conversation for good.
-    if not isinstance(arguments, dict) or (arguments == {INVALID_JSON: given} and given.lstrip()[:1] != "{"):
-        raise RequestError(f"{field} has a call whose arguments are not a JSON object", field)
+    arguments = past_arguments(function.get("arguments"), field)
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 
 

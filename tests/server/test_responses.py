@@ -103,6 +103,10 @@ def test_bad_requests_name_their_field(server):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"type": "function_call", "name": "weather"}]}, "input[0]"),
+        (
+            {"input": [*HI, {"type": "function_call", "call_id": "c", "name": "f", "arguments": "[]"}]},
+            "input[1]",
+        ),
         ({"input": [image]}, "input[0].content[0]"),
         ({"input": []}, "input"),
         ({"input": "long " * 100}, "input"),
