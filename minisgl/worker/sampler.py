@@ -13,6 +13,7 @@ from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
 from minisgl_kernels.cutoffs import find_cutoffs
 from minisgl_kernels.masks import apply_masks
+from minisgl_kernels.proposals import settle
 from minisgl_kernels.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
 
 _GREEDY_BELOW = 1e-5
@@ -75,7 +76,7 @@ class Sampler:
         draw: Callable[[], None] | None,
     ) -> Tensor:
         """Each sampled row's token, which is also left in `newest`. `draw` is a graph of our `draw`."""
-        count, stands = plan.num_sampled, None
+        count = plan.num_sampled
         host_slots, slots = plan.slots[:count], columns.sampled_slots[:count]
         if penalised := not self.penalised.isdisjoint(host_slots):
             if plan.proposals:
@@ -91,15 +92,13 @@ class Sampler:
             draw()
         else:
             self.draw(logits, columns, self.newest, may_filter=not self.filtered.isdisjoint(host_slots))
+        tokens = drawn = self.drawn[:count]
         if plan.proposals:
-            stands = torch.ones_like(slots, dtype=torch.bool)
-            stands[: plan.num_decodes] = _settle(columns, self.drawn, plan.num_decodes, self.newest)
+            tokens = settle(drawn, columns.tokens[: plan.num_decodes], slots, self.newest)
         if penalised:
-            added = torch.full_like(slots, IN_OUTPUT) if stands is None else stands.int() * IN_OUTPUT
-            self.token_counts.view(-1).index_add_(
-                0, slots.long() * self.vocab_size + self.drawn[:count], added
-            )
-        return self.drawn[:count] if stands is None else self.drawn[:count].where(stands, REJECTED)
+            added = (tokens != REJECTED).int() * IN_OUTPUT
+            self.token_counts.view(-1).index_add_(0, slots.long() * self.vocab_size + drawn, added)
+        return tokens
 
     def draw(self, logits: Tensor, columns: Columns[Tensor], newest: Tensor, may_filter: bool) -> None:
         slots, logits = columns.sampled_slots, logits[: len(columns.sampled_slots)]
@@ -158,19 +157,3 @@ def _biases(join: Join) -> list[_Bias]:
         for bias, until in spans
         if bias
     ]
-
-
-def _settle(columns: Columns[Tensor], drawn: Tensor, count: int, newest: Tensor) -> Tensor:
-    """Whether each of the first `count` rows stands. Each slot's `newest` is that of its last such row.
-
-    A proposed token stands if the row before it drew it, with the noise that plain decoding would have used.
-    """
-    tokens, drawn = columns.tokens[:count], drawn[:count]
-    first = tokens == NEWEST
-    misses = (~first & (tokens != drawn.roll(1))).cumsum(0)
-    stands = misses == (misses * first).cummax(0).values  # no miss since the slot's first row
-    is_last = stands & (first | ~stands).roll(-1)
-    newest[columns.sampled_slots[:count].where(is_last, len(newest) - 1)] = (
-        drawn  # the others go to the spare
-    )
-    return stands

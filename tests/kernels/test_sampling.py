@@ -2,9 +2,11 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from minisgl.core.plan import NEWEST, REJECTED
 from minisgl_kernels.cutoffs import find_cutoffs
 from minisgl_kernels.log_softmax import log_softmax
 from minisgl_kernels.masks import apply_masks
+from minisgl_kernels.proposals import settle
 from minisgl_kernels.sampling import apply_penalties, sample
 from tests.kernels.twins import ints, twins
 
@@ -99,6 +101,21 @@ def test_masks_rule_out_tokens_of_their_own_rows_only():
     for twin in twins(apply_masks):
         twin(masked := logits.clone(), rows, masks)
         assert torch.equal(masked, expected)
+
+
+@either_twin
+def test_proposals_stand_up_to_the_first_wrong_one(twin):
+    rows = [  # slot, input, drawn, result
+        *[(3, NEWEST, 5, 5), (3, 5, 0, 0), (3, 0, 7, 7)],
+        *[(0, NEWEST, 7, 7), (0, 7, 2, 2), (0, 1, 4, REJECTED), (0, 4, 9, REJECTED)],
+        (4, NEWEST, 6, 6),
+        *[(1, NEWEST, 8, 8), (1, 0, 3, REJECTED)],
+        (5, 3, 1, 1),  # the end of a prompt, whose tokens are no proposals
+    ]
+    slots, inputs, drawn, results = map(ints, zip(*rows, strict=True))
+    newest = ints([99] * 6)
+    assert torch.equal(twins(settle)[twin](drawn, inputs[:-1], slots, newest), results)
+    assert newest.tolist() == [2, 8, 99, 7, 6, 1]
 
 
 def test_log_softmax():
