@@ -1,6 +1,5 @@
 """Decides how many tokens to propose for each stream: as many as are likely to be worth their price."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -64,17 +63,17 @@ class Speculation:
         if scheduler.in_flight:
             return None
         if plan := scheduler.plan(self.proposer.propose(counts)):
-            rows = Counter(scheduler.in_flight[-1].sampled[: plan.num_decodes])
-            counts = {lease: rows[lease] - 1 for lease in counts if lease in rows}
+            # No other plan is in flight, so all that a stream has pending is its rows in this one.
+            counts = {lease: lease.num_pending_tokens - 1 for lease in counts if lease.num_pending_tokens}
             self.verifying = {lease: count for lease, count in counts.items() if count}
             self.proposer.complete(plan, counts)
         return plan
 
     def learn(self, outputs: list[TokenOutput]) -> None:
         """After each commit."""
-        made = Counter(output.id for output in outputs) if self.verifying else {}
+        ids = [output.id for output in outputs] if self.verifying else []
         for lease, count in self.verifying.items():
-            record, accepted = self.records[lease], max(0, made[lease.sequence.request.id] - 1)
+            record, accepted = self.records[lease], max(0, ids.count(lease.sequence.request.id) - 1)
             record.fade(_MEMORY)
             record.accepted += accepted
             record.rejected += accepted < count
@@ -92,16 +91,14 @@ class Speculation:
                 continue
             record = self.records.setdefault(lease, _Record())
             # One more is worth it while it raises the stream's rate, in tokens for a plain step's time.
-            chances: list[float] = []
-            rate = 1.0
-            while (
-                len(chances) < min(MAX_PER_STREAM, room)
-                and record.chance ** (len(chances) + 1) > price * rate
-            ):
-                chances.append(record.chance ** (len(chances) + 1))
-                rate = (1 + sum(chances)) / (1 + price * len(chances))
+            chance, most = record.chance, min(MAX_PER_STREAM, room)
+            count, expected, rate = 0, 1.0, 1.0
+            while count < most and chance ** (count + 1) > price * rate:
+                count += 1
+                expected += chance**count
+                rate = expected / (1 + price * count)
             if rate < 1 + _WAIT_COST:
                 record.fade(_FADING)
             elif self.proposer.has_proposal(lease):
-                counts[lease], gain, room = len(chances), gain + rate - 1, room - len(chances)
+                counts[lease], gain, room = count, gain + rate - 1, room - count
         return counts if gain >= _WAIT_COST * streams else {}

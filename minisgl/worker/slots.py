@@ -5,7 +5,7 @@ import copy
 import torch
 
 from minisgl.core.plan import Capacity, PageWrite
-from minisgl.worker.device import upload
+from minisgl.worker.device import stage, upload
 
 
 class SlotTables:
@@ -25,6 +25,11 @@ class SlotTables:
         return tables
 
     def write_pages(self, writes: list[PageWrite]) -> None:
+        if len(writes) == 1:  # a plain copy is quicker to launch, and a lone stream may be waiting for it
+            (write,) = writes
+            cells = self.page_table[write.slot, write.start : write.start + len(write.pages)]
+            cells.copy_(stage(write.pages, cells.device), non_blocking=True)
+            return
         slots: list[int] = []
         indices: list[int] = []
         pages: list[int] = []
