@@ -6,6 +6,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import wait_for_inputs
+from minisgl_kernels.float_order_triton import as_ordered_ints
 from minisgl_kernels.sampling import Setting
 from minisgl_kernels.sampling_triton import load_logits
 
@@ -90,8 +91,7 @@ def _bisect(
 @triton.jit
 def _shortlist(row: tl.tensor, peaks: tl.tensor, shortlist: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """Copy the blocks with the best peaks. Returns a floor: no logit from there up has been left out."""
-    bits = peaks.to(tl.int32, bitcast=True)
-    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # as integers, in the order of the floats
+    ordered = as_ordered_ints(peaks)
     index = tl.arange(0, peaks.shape[0])
     # The low bits of a key make room for its block's number, which blurs the order a little.
     keys = (ordered & -peaks.shape[0]) | index

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.early_start_triton import wait_for_inputs
+from minisgl_kernels.float_order_triton import as_ordered_ints
 from minisgl_kernels.quantised import Quantised
 
 _INF = tl.constexpr(float("inf"))
 _LARGE = tl.constexpr(1e30)
+_TAKEN = tl.constexpr(1 - 2**31)  # below the rank of any number
 
 
 @triton.jit
@@ -42,12 +44,13 @@ def _route(
     else:
         shares = tl.sigmoid(scores)
         scores = shares + tl.load(bias + experts, experts < EXPERTS, other=-_INF)
-    chosen, kept = tl.zeros(places.shape, tl.int32), tl.zeros(places.shape, tl.float32)
+    # A warp finds the best of integers in one instruction, and of floats in five rounds.
+    chosen, ranks = tl.zeros(places.shape, tl.int32), as_ordered_ints(scores)
     for place in tl.static_range(PER_TOKEN):
-        expert = tl.argmax(scores, 0)
+        expert = tl.min(tl.where(ranks == tl.max(ranks), experts, EXPERTS))
         chosen = tl.where(places == place, expert, chosen)
-        kept = tl.where(places == place, tl.sum(tl.where(experts == expert, shares, 0.0)), kept)
-        scores = tl.where(experts == expert, -_INF, scores)
+        ranks = tl.where(experts == expert, _TAKEN, ranks)
+    kept = tl.where(places < PER_TOKEN, tl.gather(shares, chosen, 0), 0.0)
     at = token * PER_TOKEN + places
     tl.store(choices + at, chosen, places < PER_TOKEN)
     tl.store(

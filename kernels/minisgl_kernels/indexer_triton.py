@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels.card import card_of
+from minisgl_kernels.float_order_triton import as_ordered_ints
 from minisgl_kernels.indexer import SCRATCH_SCORES
 from minisgl_kernels.rows import PagedRows
 from minisgl_kernels.softmax_triton import find_cells
@@ -46,11 +47,8 @@ def _score_keys(
         cells = find_cells(pages, tl.minimum(places, length - 1), PAGE_SIZE)
         k = tl.load(keys + cells[:, None] * SIZE + dims[None, :], (dims < SIZE)[None, :], other=0.0)
         score = tl.sum(tl.maximum(tl.dot(k.to(q.dtype), q, input_precision="ieee"), 0.0) * weights, 1)
-        # As integers in the same order. Zero has two signs, which must tie.
-        bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
-        tl.store(
-            scores + tl.program_id(0) * longest + places, bits ^ (bits >> 31) & 0x7FFFFFFF, places < length
-        )
+        ordered = tl.where(score == 0, 0, as_ordered_ints(score))  # zero's two signs must tie
+        tl.store(scores + tl.program_id(0) * longest + places, ordered, places < length)
 
 
 @triton.jit
