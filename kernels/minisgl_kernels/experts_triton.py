@@ -143,18 +143,24 @@ def _grouped_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program makes some columns for some pairs of one expert."""
+    """A program makes some columns for some pairs of one expert.
+
+    Without `counts` a tile is one pair, and `members` has its expert.
+    """
     tile, column_block = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    experts, places = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, BLOCK_PAIRS)
     wait_for_inputs()
-    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), BLOCK_PAIRS)
-    earlier = tl.cumsum(tiles) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert >= EXPERTS:
-        return
-    places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    real = places < tl.load(counts + expert)
-    pairs = tl.load(members + expert * num_tokens + places, real, other=0).to(tl.int64)
+    if counts is None:
+        expert, pairs, real = tl.load(members + tile), (tile + places).to(tl.int64), places == 0
+    else:
+        tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), BLOCK_PAIRS)
+        earlier = tl.cumsum(tiles) <= tile
+        expert = tl.sum(earlier.to(tl.int32))
+        if expert >= EXPERTS:
+            return
+        places += (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS
+        real = places < tl.load(counts + expert)
+        pairs = tl.load(members + expert * num_tokens + places, real, other=0).to(tl.int64)
 
     columns, depth = column_block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     inputs += (pairs // PAIRS_PER_INPUT * K)[:, None] + depth[None, :]
@@ -201,8 +207,10 @@ def run_experts(
     (tokens, per_token), hidden_size = choices.shape, hidden.shape[1]
     experts, gate_up_lines, _ = (gate_up.values if isinstance(gate_up, Quantised) else gate_up).shape
     pairs, early = tokens * per_token, card_of(hidden.device).starts_early
-    members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
-    _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024, launch_pdl=early)
+    members, counts = choices, None
+    if tokens > 1:  # one token's experts all differ, which leaves nothing to group
+        members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
+        _group_pairs[(experts,)](choices, members, counts, tokens, per_token, BLOCK=1024, launch_pdl=early)
 
     # Few pairs an expert are bound by reading its weights, and many by arithmetic.
     block_pairs, block_n, block_bytes, num_stages = (

@@ -69,7 +69,7 @@ def random_int4(lines, depth, scale_lines, group):
 
 
 @pytest.mark.parametrize(("make", "scale_lines"), [(random_fp8, 32), (random_int4, 1)])
-@pytest.mark.parametrize(("tokens", "group"), [(2, 64), (20, 32), *[(3, 128), (900, 128)] * ON_GPU])
+@pytest.mark.parametrize(("tokens", "group"), [(1, 32), (2, 64), (20, 32), *[(3, 128), (900, 128)] * ON_GPU])
 def test_quantised_experts(dtype, make, scale_lines, tokens, group):
     experts, hidden_size, width = (16, 1024, 384) if group == 128 else (3, 128, 64)
     gate_up = make(experts * 2 * width, hidden_size, scale_lines, group).unflatten(0, (experts, -1))
