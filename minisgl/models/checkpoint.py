@@ -10,7 +10,6 @@ import msgspec
 from minisgl.config import Config
 from minisgl.core import RequestError, SamplingParams, StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
-from minisgl.models import huggingface_source, modelscope_source
 from minisgl.models.draft_checkpoint import blaming_the_draft, check_tokens, draft_config
 from minisgl.models.families import model_spec
 from minisgl.models.file_choice import (
@@ -90,6 +89,9 @@ def _local_folder(config: Config) -> Path | None:
 
 
 def _source(config: Config) -> _Source:
+    # Imported late, so that a start from a local folder doesn't wait for the hub's client.
+    from minisgl.models import huggingface_source, modelscope_source
+
     sources: dict[str, _Source] = {"huggingface": huggingface_source, "modelscope": modelscope_source}
     return sources[config.model_source]
 

@@ -12,7 +12,6 @@ from minisgl.config import Config
 from minisgl.core import EngineError, StartupError
 from minisgl.core.model_spec import Checkpoint
 from minisgl.models.checkpoint import open_checkpoint
-from minisgl.server.app import create_app
 from minisgl.server.supervisor import running_engine
 
 logger = logging.getLogger(__name__)
@@ -38,6 +37,8 @@ def serve(config: Config) -> None:
 async def _serve(config: Config, checkpoint: Checkpoint, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     async with running_engine(config, checkpoint) as client:
+        from minisgl.server.app import create_app  # late, so that FastAPI loads while the workers start
+
         settings = uvicorn.Config(
             create_app(client),
             lifespan="off",
