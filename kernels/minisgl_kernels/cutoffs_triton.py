@@ -89,18 +89,27 @@ def _bisect(
 
 
 @triton.jit
-def _shortlist(row: tl.tensor, peaks: tl.tensor, shortlist: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def _shortlist(
+    row: tl.tensor, peaks: tl.tensor, picks: tl.tensor, shortlist: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tensor:
     """Copy the blocks with the best peaks. Returns a floor: no logit from there up has been left out."""
     ordered = as_ordered_ints(peaks)
     index = tl.arange(0, peaks.shape[0])
     # The low bits of a key make room for its block's number, which blurs the order a little.
     keys = (ordered & -peaks.shape[0]) | index
-    chosen = tl.topk(keys, _SHORTLISTED_BLOCKS)
+    # The least key to choose is found bit by bit, because tl.topk takes seconds to compile.
+    least, one = tl.full((), -(2**31), tl.int32), tl.full((), 1, tl.int32)
+    for bit in range(31, -1, -1):
+        trial = least ^ (one << bit)
+        least = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= _SHORTLISTED_BLOCKS, trial, least)
+    chosen = keys >= least
+    tl.store(picks + tl.cumsum(chosen.to(tl.int32)) - 1, index, chosen)
+    tl.debug_barrier()
     places, within = tl.arange(0, _SHORTLISTED_BLOCKS)[:, None], tl.arange(0, _BLOCK)[None, :]
-    blocks = chosen[:, None] & (peaks.shape[0] - 1)
+    blocks = tl.load(picks + places)
     tl.store(shortlist + places * _BLOCK + within, load_logits(row, blocks * _BLOCK + within, VOCAB))
     tl.debug_barrier()
-    left_out = tl.max(tl.where(keys < tl.min(chosen), peaks, _LOWEST))
+    left_out = tl.max(tl.where(chosen, _LOWEST, peaks))
     return left_out + tl.abs(left_out) * 1e-6 + 1e-30
 
 
@@ -111,6 +120,7 @@ def _find_cutoffs(
     settings: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
+    picks: tl.tensor,
     shortlists: tl.tensor,
     cutoffs: tl.tensor,
     VOCAB: tl.constexpr,
@@ -128,7 +138,7 @@ def _find_cutoffs(
 
         row, count = logits + program * VOCAB, tl.full((), VOCAB, tl.int32)
         shortlist = shortlists + program * _TILE
-        floor = _shortlist(row, peak, shortlist, VOCAB)
+        floor = _shortlist(row, peak, picks + program * _SHORTLISTED_BLOCKS, shortlist, VOCAB)
         weight, least, _ = _split_at(
             shortlist, _TILE, floor, best, tl.where(top_k > 0, 0.0, inverse_temperature)
         )
@@ -151,20 +161,12 @@ def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
     tiles = triton.cdiv(vocab, _TILE.value)
     blocks = tiles * _SHORTLISTED_BLOCKS.value
     peaks, masses, shortlists = (logits.new_empty(rows, size) for size in (blocks, blocks, _TILE.value))
-    cutoffs = logits.new_empty(rows)
+    picks, cutoffs = slots.new_empty(rows, _SHORTLISTED_BLOCKS.value), logits.new_empty(rows)
     _summarise_blocks[(rows, tiles)](
         logits, slots, settings, peaks, masses, vocab, num_warps=8, launch_pdl=early
     )
     _find_cutoffs[(rows,)](
-        logits,
-        slots,
-        settings,
-        peaks,
-        masses,
-        shortlists,
-        cutoffs,
-        vocab,
-        blocks,
+        *(logits, slots, settings, peaks, masses, picks, shortlists, cutoffs, vocab, blocks),
         num_warps=16,
         launch_pdl=early,
     )
