@@ -8,7 +8,9 @@ from minisgl_kernels.dispatch import with_triton_twin
 
 @with_triton_twin
 def settle(drawn: Tensor, inputs: Tensor, slots: Tensor, newest: Tensor) -> Tensor:
-    """`drawn`, with -1 for each row that follows a wrong proposal. A slot's last other token is its `newest`.
+    """`drawn`, with -1 for each row that follows a wrong proposal.
+
+    Each slot's last token that stands is written to `newest`.
 
     `inputs` has the decode rows' tokens: -1 in a slot's first row, then its proposals. A proposal is right
     if the row before it drew it, with the noise that plain decoding would have used.

@@ -47,6 +47,18 @@ def test_run_experts(dtype, tokens, skew):
     check(dtype, tokens, experts=6, per_token=3, hidden_size=128, width=37, skew=skew)
 
 
+def test_an_invariant_token_has_the_same_bits_alone_as_among_others(dtype):
+    hidden = torch.randn(5, 256, dtype=dtype)
+    stacks = torch.randn(4, 256, 256, dtype=dtype) / 16, torch.randn(4, 256, 128, dtype=dtype) / 16
+    choices, weights = twins(route)[0](torch.randn(5, 4), 2, True)
+    together, alone = torch.zeros_like(hidden), torch.zeros_like(hidden[3:4])
+    triton = twins(run_experts)[1]
+    triton(hidden, *stacks, choices, weights, together, invariant=True)
+    triton(hidden[3:4], *stacks, choices[3:4], weights[3:4], alone, invariant=True)
+    assert alone.any()
+    assert torch.equal(alone[0], together[3])
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 @pytest.mark.parametrize("tokens", [1, 16, 3000])
 def test_real_sizes(tokens):
