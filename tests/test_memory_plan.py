@@ -14,7 +14,8 @@ from minisgl.config import Config
 from minisgl.models.checkpoint import read_spec
 from minisgl.worker.dry_run import plan_without_loading
 from minisgl.worker.memory import GIB
-from tests.checkpoints import edit_json
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.quantising import quantise_checkpoint
 from tests.typed_lines import LINES
 
 
@@ -52,6 +53,15 @@ def test_the_command_prints_a_table(only_a_config):
 def test_it_is_the_plan_that_a_real_start_makes(tiny_llama):
     with LLM(tiny_llama, device="cpu") as llm:
         assert llm._engine.executor.memory == plan(tiny_llama, "--device cpu")
+
+
+def test_matrices_that_a_quantised_checkpoint_keeps_as_floats_count_so(tmp_path):
+    floats = write_checkpoint(tmp_path / "floats", hidden_size=128, intermediate_size=128)
+    folder, flags = quantise_checkpoint(floats, skip=["_proj"]), "--gpu-memory-gib 80 --dtype bfloat16"
+    unquantised = plan(floats, flags).parts["weights"]
+    assert plan(folder, flags).parts["weights"] == unquantised
+    (folder / "model.safetensors").unlink()
+    assert plan(folder, flags).parts["weights"] < unquantised
 
 
 def test_a_huge_context_with_many_slots_is_capped_and_fits(only_a_config, caplog):

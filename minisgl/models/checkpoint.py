@@ -56,19 +56,13 @@ class _SamplingDefaults(msgspec.Struct):
 
 
 def open_checkpoint(config: Config) -> Checkpoint:
-    folder = _local_folder(config) or _from_hub(config)
-    checkpoint = _read_settings(folder, config)
-    weight_set, needed = chosen_weights(folder, config)
-    for name in needed:
-        if not (folder / name).is_file():
-            raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
-    spec = for_consolidated_weights(checkpoint.spec) if weight_set == CONSOLIDATED else checkpoint.spec
+    checkpoint = _with_weights(_local_folder(config) or _from_hub(config), config)
     draft = None
     if of_draft := draft_config(config):
         with blaming_the_draft():
             draft = open_checkpoint(of_draft)
         check_tokens(checkpoint, draft)
-    return msgspec.structs.replace(checkpoint, spec=spec, weight_files=tuple(needed), draft=draft)
+    return msgspec.structs.replace(checkpoint, draft=draft)
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -78,6 +72,22 @@ def read_spec(config: Config) -> ModelSpec:
         if not folder or not config_file(folder, config).exists():
             folder = _source(config).download(config.model_path, [CONFIG, PARAMS])
     return _runnable_spec(config_file(folder, config), config)
+
+
+def find_on_disk(config: Config) -> Checkpoint | None:
+    """The model without its draft, if all its files are here already."""
+    folder = _local_folder(config) or _source(config).cached_folder(config.model_path)
+    return _with_weights(folder, config) if folder and _is_complete(folder, config) else None
+
+
+def _with_weights(folder: Path, config: Config) -> Checkpoint:
+    checkpoint = _read_settings(folder, config)
+    weight_set, needed = chosen_weights(folder, config)
+    for name in needed:
+        if not (folder / name).is_file():
+            raise StartupError(f"{folder / name} is missing; the weights must be there, as safetensors")
+    spec = for_consolidated_weights(checkpoint.spec) if weight_set == CONSOLIDATED else checkpoint.spec
+    return msgspec.structs.replace(checkpoint, spec=spec, weight_files=tuple(needed))
 
 
 def _local_folder(config: Config) -> Path | None:
