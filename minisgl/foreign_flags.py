@@ -28,6 +28,13 @@ COUNTERPARTS = MappingProxyType(
             "use --graph 0": ("--disable-cuda-graph", "--enforce-eager"),
             "use --cache naive": ("--disable-radix-cache", "--no-enable-prefix-caching"),
             "use --page-size": ("--block-size",),
+            "use --executor": ("--distributed-executor-backend",),
+            "use --executor ray": ("--nnodes", "--node-rank", "--dist-init-addr"),
+            "give each request its seed": ("--seed", "--random-seed"),
+            "leave it out: the number of proposals adapts": (
+                "--speculative-num-draft-tokens",
+                "--speculative-num-steps",
+            ),
             "run several servers behind a router": ("--dp", "--dp-size", "--data-parallel-size"),
             "leave it out: --tp splits the experts too": ("--ep", "--ep-size", "--enable-expert-parallel"),
         }.items()

@@ -101,6 +101,8 @@ def test_the_shell_needs_only_one_slot_and_one_graph():
         ("m --gpu_memory_utilization=90", "^--gpu-memory-utilization takes a number from"),
         ("m --max_num_seqs 4", "'--max_num_seqs'; use --max-running-requests"),
         ("m --block-size 16", "'--block-size'; use --page-size"),
+        ("m --seed 1", "'--seed'; give each request its seed"),
+        ("m --distributed-executor-backend ray", "; use --executor$"),
         ("m --dp-size 2", "'--dp-size'; run several servers"),
         ("m --attn torch,torch,torch", "--attention-backend takes"),
         ("m --num_page=5", "did you mean --num-pages"),
