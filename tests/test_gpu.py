@@ -146,8 +146,20 @@ def test_large_families_with_quantised_experts_agree(tmp_path, family, method, r
     assert_agrees(quantise_checkpoint(twin, method, skip=skip), twin=twin, **ranks)
 
 
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_fp8_arithmetic_loses_about_as_much_as_rounding_the_weights_did(folder, tmp_path, cache):
+@pytest.fixture
+def glm_folder(tmp_path):
+    """All keys and experts are chosen, or rounding would change the choice, and hide a fault in its noise."""
+    sizes = LARGE_FAMILIES["glm_moe_dsa"] | {
+        "index_topk": 4096,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+    }
+    return write_checkpoint(tmp_path / "glm", "glm_moe_dsa", **sizes)
+
+
+@pytest.mark.parametrize(("model", "cache"), [("folder", "auto"), ("folder", "fp8"), ("glm_folder", "fp8")])
+def test_fp8_arithmetic_loses_about_as_much_as_rounding_the_weights_did(request, tmp_path, model, cache):
+    folder = request.getfixturevalue(model)
     quantised = quantise_checkpoint(twin := shutil.copytree(folder, tmp_path / "twin"))
     sizes = {"num_pages": 16384, "max_running_requests": 16, "max_prefill_length": 1024}
     outputs, logits = record(Config(str(quantised), "bfloat16", kv_cache_dtype=cache, **sizes))

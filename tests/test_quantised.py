@@ -14,7 +14,7 @@ from minisgl.models.loader import load_weights
 from minisgl.models.weight_files import WeightFiles
 from minisgl.worker.device import choose_placement
 from minisgl_kernels.quantised import FP8, Quantised, dequantise
-from tests.checkpoints import edit_json, write_checkpoint
+from tests.checkpoints import GLM, edit_json, write_checkpoint
 from tests.quantising import block_fp8, write_quantised_models
 from tests.reference import errors_against_float32, random_prompts, run_and_record
 
@@ -78,6 +78,12 @@ def test_an_fp8_cache_takes_a_quarter_of_float32_and_stays_close(tiny_llama):
         LLM(tiny_llama, kv_cache_dtype=kind, **SMALL)._engine.executor.memory for kind in ("auto", "fp8")
     ]
     assert plans[0].parts["KV"] == 4 * plans[1].parts["KV"]
+
+
+def test_a_latent_fp8_cache_stays_close(tmp_path):
+    """Every key is chosen: among a dozen random ones, another choice would outweigh the rounding."""
+    folder = write_checkpoint(tmp_path, "glm_moe_dsa", **GLM | {"index_topk": 128})
+    assert 1e-3 < error_against(folder, folder, kv_cache_dtype="fp8_e4m3") < 0.1
 
 
 NAME = "model.layers.1.mlp.up_proj.weight"

@@ -129,12 +129,13 @@ def check_refusals(cluster, model, monkeypatch):
     draft = {"speculative_algorithm": "draft", "speculative_draft_model_path": hidden}
     for address, flags, message in [
         (ADDRESS, {"tp": 2, "device": "cuda"}, "needs a GPU for each rank, and the Ray cluster has 0"),
+        (ADDRESS, {"tp": 2, "model_path": hidden}, f"^--model-path: the node {NODE} lacks {hidden}"),
         (ADDRESS, {"tp": 2, **draft}, f"--speculative-draft-model-path: the node {NODE} lacks {hidden}"),
         (f"{NODE}:6379", {}, "can't join the Ray cluster .* Connection refused"),
     ]:
         monkeypatch.setenv("RAY_ADDRESS", address)
         with pytest.raises(StartupError, match=message):
-            LLM(model, executor="ray", **flags)
+            LLM(executor="ray", **{"model_path": model} | flags)
 
 
 def test_two_nodes_refuse_clearly_equal_one_rank_and_outlive_the_remote_one(
@@ -164,6 +165,7 @@ def test_two_nodes_refuse_clearly_equal_one_rank_and_outlive_the_remote_one(
                             near.suspend()  # it can't end by itself, and must go all the same
                             far.kill()
             assert "".join(pieces) == expected
+            assert "The workers are back" in server.log  # so the stream did not end before the kill
             assert re.search(r"Replacing the workers, because the worker of rank \d died", server.log)
             assert "Memory:" in server.log  # a worker's line
             wait_until(lambda: not is_running(near), "the frozen rank to end")

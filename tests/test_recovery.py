@@ -1,6 +1,7 @@
 """A stream survives the death of its worker."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,6 +45,23 @@ def test_a_stream_outlives_a_rank_that_raises_is_killed_and_hangs(tiny_llama, tm
         reasons, ["RuntimeError: planted", "signal 9", "--step-timeout 4"], strict=True
     ):
         assert expected in reason
+
+
+def test_a_stream_outlives_a_crash_amid_proposals_and_acceptance_is_reported(tiny_llama, tmp_path):
+    fault = """
+        if plan.proposals and max(plan.lengths) > 25 and once("kill"):
+            os.kill(os.getpid(), 9)
+    """
+    repetitive = {"logit_bias": {65: 14, 66: 12}, "max_tokens": 90, "frequency_penalty": 0.01}
+    with faulty_server(tiny_llama, tmp_path, fault, *FLAGS, "--speculative-algorithm", "ngram") as server:
+        text, last = stream(server, **repetitive)
+        assert last["usage"]["completion_tokens"] == 90
+        assert text == stream(server, **repetitive)[0]
+        assert "Replacing the workers" in server.log
+        wait_until(lambda: re.search(r"accepted [1-9]\d* of \d+ proposed", server.log), "the status line")
+        metrics = server.http.get("/metrics").text
+    totals = dict(re.findall(r"^minisgl_(\w+)_tokens_total (\S+)", metrics, re.MULTILINE))
+    assert 0 < float(totals["accepted"]) < float(totals["proposed"])
 
 
 def test_a_request_that_crashes_alone_is_failed_and_the_others_finish(tiny_llama, tmp_path):
