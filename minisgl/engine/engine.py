@@ -1,4 +1,4 @@
-"""The one loop, for the server and for `LLM`."""
+"""A step's two halves, `launch` and `commit`. `LLM` calls them by `step`; the server does its own waiting."""
 
 from collections.abc import Iterable
 from typing import Protocol
