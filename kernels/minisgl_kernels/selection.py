@@ -1,17 +1,30 @@
-"""Chooses, once at the start, the kernels that linear layers and experts call."""
+"""Chooses, once at the start, between each kernel's PyTorch reference and its Triton twin."""
 
+import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
-from minisgl_kernels.dispatch import torch_twin, triton_twin
+from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
+from minisgl_kernels.attention.indexer import choose_keys
+from minisgl_kernels.attention.latent import latent_attention, rotate_pairs
+from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
+from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
+from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.norm import rms_norm
 from minisgl_kernels.gemm.epilogue import Gemm, unfused
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.moe.experts import invariant_run_experts, route, run_experts
+from minisgl_kernels.sampling.cutoffs import find_cutoffs
+from minisgl_kernels.sampling.log_softmax import log_softmax
+from minisgl_kernels.sampling.masks import apply_masks
+from minisgl_kernels.sampling.sampling import apply_penalties, sample
+from minisgl_kernels.sampling.verify import verify_draft_tokens
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
 class Kernels(NamedTuple):
@@ -21,23 +34,71 @@ class Kernels(NamedTuple):
     linear: Gemm
     fp8_linear: Gemm
     unfused: Callable[..., Tensor]  # with a `BareGemm` as its first argument, it is a `Gemm`
+
     route: Callable[..., tuple[Tensor, Tensor]]
     run_experts: Callable[..., None]
     fused_moe: bool  # the experts never wait for the host, so a CUDA graph can capture them
 
+    gather_inputs: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    rope_table: Callable[[Tensor, Tensor, float], Tensor]
+    mean_squares: Callable[..., Tensor]
+    rotate_and_cache: Callable[..., Tensor]
+    prefill_attention: Callable[..., None]
+    schedule_decode: Callable[..., Schedule]
+    decode_attention: Callable[..., None]
+
+    rotate_pairs: Callable[..., None]
+    choose_keys: Callable[..., Tensor]
+    latent_attention: Callable[..., Tensor]
+
+    apply_penalties: Callable[..., None]
+    apply_masks: Callable[..., None]
+    find_cutoffs: Callable[..., Tensor]
+    sample: Callable[..., None]
+    verify_draft_tokens: Callable[..., Tensor]
+    log_softmax: Callable[[Tensor], Tensor]
+
 
 def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: bool = False) -> Kernels:
-    """Choose Triton's kernels or PyTorch's, for the dense layers and for the experts, batch-invariant or not.
+    """Choose Triton's kernels or PyTorch's, for the experts and for all else, batch-invariant or not.
 
-    The norm and the routing work row by row, so they are batch-invariant as they are.
+    A kernel without an invariant form works row by row, or is not used in deterministic mode.
     """
-    dense, experts = (triton_twin if wanted else torch_twin for wanted in (triton, fused_moe))
+    twin, experts = (triton_twin if wanted else _reference for wanted in (triton, fused_moe))
     return Kernels(
-        dense(rms_norm),
-        dense(invariant_linear if invariant else linear),
-        dense(invariant_fp8_linear if invariant else fp8_linear),
-        invariant_unfused if invariant else unfused,
-        experts(route),
-        experts(invariant_run_experts if invariant else run_experts),
-        fused_moe,
+        rms_norm=twin(rms_norm),
+        linear=twin(invariant_linear if invariant else linear),
+        fp8_linear=twin(invariant_fp8_linear if invariant else fp8_linear),
+        unfused=invariant_unfused if invariant else unfused,
+        route=experts(route),
+        run_experts=experts(invariant_run_experts if invariant else run_experts),
+        fused_moe=fused_moe,
+        gather_inputs=twin(gather_inputs),
+        rope_table=twin(rope_table),
+        mean_squares=twin(mean_squares),
+        rotate_and_cache=twin(rotate_and_cache),
+        prefill_attention=twin(invariant_prefill_attention if invariant else prefill_attention),
+        schedule_decode=twin(schedule_decode),
+        decode_attention=twin(decode_attention),
+        rotate_pairs=twin(rotate_pairs),
+        choose_keys=twin(choose_keys),
+        latent_attention=twin(latent_attention),
+        apply_penalties=twin(apply_penalties),
+        apply_masks=twin(apply_masks),
+        find_cutoffs=twin(find_cutoffs),
+        sample=twin(sample),
+        verify_draft_tokens=twin(verify_draft_tokens),
+        log_softmax=twin(log_softmax),
     )
+
+
+def triton_twin(kernel: Kernel) -> Kernel:
+    """Return a PyTorch reference's Triton twin: the function of the same name in `<module>_triton.py`.
+
+    It is imported only now, because a CPU build of torch comes without Triton.
+    """
+    return cast(Kernel, getattr(importlib.import_module(f"{kernel.__module__}_triton"), kernel.__name__))
+
+
+def _reference(kernel: Kernel) -> Kernel:
+    return kernel

@@ -4,7 +4,7 @@ The runner asks a `MixerBackend` for a plan once a step for each cache group, an
 For ordinary attention that is a pair of `AttentionBackend`s, one for prefill rows and one for decode rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minisgl_kernels.attention.decode import SharedPrefixes
 from minisgl_kernels.attention.rows import PagedRows
+from minisgl_kernels.selection import Kernels, choose_kernels
 
 Plan = TypeVar("Plan", covariant=True)
 
@@ -28,6 +29,7 @@ class AttentionShape:
     dtype: torch.dtype
     device: torch.device
     fp8_cache: bool = False
+    kernels: Kernels = field(default_factory=choose_kernels)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class LatentShape:
     """The same for latent attention, whose kernels take their sizes from the tensors."""
 
     device: torch.device
+    kernels: Kernels
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minisgl.attention.backend import AttentionShape, Rows
-from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of, read_kv
 
 # cuDNN plans once for each length, so it gets only these, which the warm-up runs. Our kernel does the rest.
@@ -22,13 +21,13 @@ class LongPrompts:
             for length, start, end in zip(rows.lengths, rows.starts, rows.starts[1:], strict=False)
         ]
         is_eligible = any(prefixes) and not rows.in_graph and not rows.window
-        return cls(rows, prefixes, shape.scale) if is_eligible and _suits_cudnn(shape) else None
+        return cls(rows, prefixes, shape) if is_eligible and _suits_cudnn(shape) else None
 
-    def __init__(self, rows: Rows, prefixes: list[int], scale: float) -> None:
+    def __init__(self, rows: Rows, prefixes: list[int], shape: AttentionShape) -> None:
         """`prefixes` has the number of each row's first tokens that cuDNN takes."""
         table, slots, lengths, starts = rows.paged
         self.prefixes: list[tuple[slice, Tensor]] = []
-        self.scale = scale
+        self.scale, self.kernels = shape.scale, shape.kernels
         self.rests: list[PagedRows] = []
         for row, prefix in enumerate(prefixes):
             if prefix:
@@ -46,7 +45,7 @@ class LongPrompts:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         for rest in self.rests:
-            prefill_attention(queries, keys, values, out, rest, scale=self.scale)
+            self.kernels.prefill_attention(queries, keys, values, out, rest, scale=self.scale)
         for tokens, kv_indices in self.prefixes:
             gathered = (read_kv(cache, kv_indices, queries.dtype) for cache in (keys, values))
             q, k, v = (part.transpose(0, 1)[None] for part in (queries[tokens], *gathered))

@@ -56,7 +56,7 @@ def _choose_latent_backend(config: Config, shape: LatentShape) -> LatentBackend:
         raise StartupError("--deterministic can't keep its promise with this model's latent attention")
     backend = LatentBackend(shape, _wanted_page_size(config))
     for name in config.attention_backends:
-        if name not in ("auto", backend.kernels):
+        if name not in ("auto", backend.library):
             refuse(name, "can't read this model's latent cache")
     return backend
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
 from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import kv_indices_of, read_kv
-from minisgl_kernels.dispatch import torch_twin
 
 _GATHERED_TOKENS = 8192  # bounds the copy that one call makes, unless a single row is longer
 
@@ -37,7 +36,7 @@ class TorchBackend(AttentionBackend):
         return attend
 
     def plan_prefill(self, rows: Rows) -> Attend:
-        return partial(torch_twin(prefill_attention), rows=rows.paged, window=rows.window, scale=self.scale)
+        return partial(prefill_attention, rows=rows.paged, window=rows.window, scale=self.scale)
 
 
 class _DecodeGroup:

@@ -4,9 +4,7 @@ from functools import partial
 
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
 from minisgl.attention.long_prompts import LongPrompts
-from minisgl_kernels.attention.decode import decode_attention, schedule_decode
 from minisgl_kernels.attention.decode_tiling import num_kv_splits
-from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.card import card_of
 
 
@@ -24,11 +22,11 @@ class TritonBackend(AttentionBackend):
             len(rows.lengths), shape.kv_heads, shape.head_dim, item_bytes, card_of(shape.device)
         )
         shared = None if rows.window else rows.shared
-        schedule = schedule_decode(
+        schedule = shape.kernels.schedule_decode(
             rows.paged.lengths, shared.lengths if shared else None, rows.window, num_splits
         )
         return partial(
-            decode_attention,
+            shape.kernels.decode_attention,
             rows=rows.paged,
             window=rows.window,
             schedule=schedule,
@@ -37,6 +35,9 @@ class TritonBackend(AttentionBackend):
         )
 
     def plan_prefill(self, rows: Rows) -> Attend:
-        if long_prompts := LongPrompts.find(rows, self.shape):
+        shape = self.shape
+        if long_prompts := LongPrompts.find(rows, shape):
             return long_prompts.attend
-        return partial(prefill_attention, rows=rows.paged, window=rows.window, scale=self.shape.scale)
+        return partial(
+            shape.kernels.prefill_attention, rows=rows.paged, window=rows.window, scale=shape.scale
+        )

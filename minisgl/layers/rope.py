@@ -6,25 +6,25 @@ import torch
 from torch import Tensor, nn
 
 from minisgl.core.model_spec import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
-from minisgl_kernels.attention.rope import rope_table
+from minisgl.layers.weights import Runtime
 
 
 class Rope(nn.Module):
     """Computes the cosines and sines of a step's positions, so that no table grows with the context."""
 
-    def __init__(self, spec: RopeSpec, device: torch.device) -> None:
+    def __init__(self, spec: RopeSpec, runtime: Runtime) -> None:
         super().__init__()
         exponents = torch.arange(0, spec.size, 2, dtype=torch.float32, device="cpu") / spec.size
         frequencies = 1 / spec.theta**exponents
         if scaling := spec.scaling:
             weights = _interpolation_weights(spec, frequencies)
             frequencies = frequencies / scaling.factor * weights + frequencies * (1 - weights)
-        self.frequencies = frequencies.to(device)
+        self.frequencies, self.kernels = frequencies.to(runtime.device), runtime.kernels
         self.scale = _yarn_scale(scaling) if isinstance(scaling, YarnScaling) else 1.0
 
     def forward(self, positions: Tensor) -> Tensor:
         """From [tokens] to [tokens, 2, rotary size / 2], in float32."""
-        return rope_table(positions, self.frequencies, self.scale)
+        return self.kernels.rope_table(positions, self.frequencies, self.scale)
 
 
 def _interpolation_weights(spec: RopeSpec, frequencies: Tensor) -> Tensor:

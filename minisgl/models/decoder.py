@@ -55,7 +55,7 @@ def _build_mixer(name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime)
 class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.kernels = spec, runtime.kernels
         self.embedding = Embedding(EMBEDDING, spec, runtime)
         blocks = [
             Block(f"model.layers.{index}", layer, spec.hidden_size, runtime)
@@ -66,7 +66,7 @@ class Decoder(nn.Module):
         self.head = LMHead(HEAD, spec, runtime, self.embedding)
         # Layers with the same rope share its cosines and sines.
         ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers))
-        self.ropes = [Rope(rope, runtime.device) for rope in ropes]
+        self.ropes = [Rope(rope, runtime) for rope in ropes]
         self.rope_of_layer = [ropes.index(layer.mixer.rope) for layer in spec.layers]
         # Bytes a token. The allocator reuses a freed tensor only for its own size, so module types add up.
         largest: dict[type, int] = {}

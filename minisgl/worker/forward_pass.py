@@ -13,7 +13,7 @@ from minisgl.models.decoder import Decoder
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.slots import SlotTables
 from minisgl_kernels.attention.decode import SharedPrefixes
-from minisgl_kernels.attention.rows import PagedRows, gather_inputs
+from minisgl_kernels.attention.rows import PagedRows
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ForwardPass:
         tables, size, views = self.tables, step.size, dict[int, CacheView[Any]]()
         for index, group in enumerate(self.groups):
             rows = self._rows(step, index)
-            token_ids, positions, kv_indices = gather_inputs(
+            token_ids, positions, kv_indices = self.model.kernels.gather_inputs(
                 step.device.tokens, tables.newest, rows.paged, tables.page_size
             )
             attend = self.backend.plan(rows, size.decodes, size.prefills)

@@ -12,7 +12,6 @@ from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 from minisgl.layers.norm import Normed
 from minisgl.worker.device import upload
 from minisgl.worker.forward_pass import ForwardPass
-from minisgl_kernels.sampling.log_softmax import log_softmax
 
 
 class Scores(NamedTuple):
@@ -79,6 +78,6 @@ def score_prompts(forward_pass: ForwardPass, states: Normed, plan: StepPlan) -> 
         for first in range(0, len(targets), part_size):
             part = slice(first, first + part_size)
             logits = forward_pass.project(Normed(hidden[part], states.norm))
-            parts.append(Scores.of(log_softmax(logits), targets[part], chunk.top))
+            parts.append(Scores.of(forward_pass.model.kernels.log_softmax(logits), targets[part], chunk.top))
         scored.append(parts)
     return scored

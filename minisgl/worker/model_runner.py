@@ -1,34 +1,20 @@
 """A model on its device, with its KV cache and CUDA graphs. A worker has a second for a draft model."""
 
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from minisgl.attention.backend import MixerBackend
 from minisgl.checkpoint.loader import fill_at_random, load_weights
-from minisgl.checkpoint.weight_files import WeightFiles
-from minisgl.core.model_spec import ModelSpec
 from minisgl.core.plan import Capacity, StepPlan
 from minisgl.kvcache.groups import CacheGroup
-from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import upload
 from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
+from minisgl.worker.model_setup import ModelSetup
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
-
-
-class ModelSetup(NamedTuple):
-    """All that is decided about a model before it is built."""
-
-    spec: ModelSpec
-    files: WeightFiles | None  # none with dummy weights
-    runtime: Runtime
-    backend: MixerBackend[Any]
-    groups: list[CacheGroup]
 
 
 class ModelRunner:

@@ -1,20 +1,32 @@
 """Chooses each model's device, dtype, backend and cache groups, and plans memory, before any loading."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import torch
 
+from minisgl.attention.backend import MixerBackend
 from minisgl.attention.selection import choose_mixer_backend
 from minisgl.checkpoint.loader import check_weights
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
-from minisgl.kvcache.groups import group_layers
+from minisgl.kvcache.groups import CacheGroup, group_layers
+from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
 from minisgl.worker.memory import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
-from minisgl.worker.model_runner import ModelSetup
+
+
+class ModelSetup(NamedTuple):
+    """All that is decided about a model before it is built."""
+
+    spec: ModelSpec
+    files: WeightFiles | None  # none with dummy weights
+    runtime: Runtime
+    backend: MixerBackend[Any]
+    groups: list[CacheGroup]
 
 
 def plan_models(

@@ -11,10 +11,8 @@ from minisgl.core import SamplingParams
 from minisgl.core.plan import NEWEST, REJECTED, Join, Masks, StepPlan
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
-from minisgl_kernels.sampling.cutoffs import find_cutoffs
-from minisgl_kernels.sampling.masks import apply_masks
-from minisgl_kernels.sampling.sampling import IN_OUTPUT, IN_PROMPT, Setting, apply_penalties, sample
-from minisgl_kernels.sampling.verify import verify_draft_tokens
+from minisgl_kernels.sampling.sampling import IN_OUTPUT, IN_PROMPT, Setting
+from minisgl_kernels.selection import Kernels
 
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e20  # its inverse must stay above zero in float32
@@ -36,9 +34,9 @@ class Sampler:
     kernels that its requests need.
     """
 
-    def __init__(self, newest: Tensor, vocab_size: int, max_rows: int) -> None:
+    def __init__(self, newest: Tensor, vocab_size: int, max_rows: int, kernels: Kernels) -> None:
         """`newest`, [slots + 1], holds the last sampled token of each slot, including the padding slot."""
-        self.newest, self.vocab_size = newest, vocab_size
+        self.newest, self.vocab_size, self.kernels = newest, vocab_size, kernels
         self.device, num_slots = newest.device, len(newest)
         self.host_settings = np.array([_settings(SamplingParams(), vocab_size)] * num_slots, dtype=np.float32)
         self.host_noise_keys = np.zeros(num_slots, dtype=np.uint64)
@@ -92,19 +90,21 @@ class Sampler:
             if plan.draft_tokens:
                 self._penalise_draft_tokens(logits[:count], plan, columns)
             else:
-                apply_penalties(logits[:count], slots, self.settings, self.token_counts)
+                self.kernels.apply_penalties(logits[:count], slots, self.settings, self.token_counts)
         self.add_biases(logits, host_slots, plan.lengths)
         if masks and masks.rows:
             both = np.concatenate([np.frombuffer(masks.bits, np.int32), masks.rows], dtype=np.int32)
             bits, rows = upload(both, self.device).tensor_split([-len(masks.rows)])
-            apply_masks(logits, rows, bits.view(len(rows), -1))
+            self.kernels.apply_masks(logits, rows, bits.view(len(rows), -1))
         if draw:
             draw()
         else:
             self.draw(logits, columns, self.newest, may_filter=not self.filtered.isdisjoint(host_slots))
         tokens = drawn = self.drawn[:count]
         if plan.draft_tokens:
-            tokens = verify_draft_tokens(drawn, columns.tokens[: plan.num_decodes], slots, self.newest)
+            tokens = self.kernels.verify_draft_tokens(
+                drawn, columns.tokens[: plan.num_decodes], slots, self.newest
+            )
         if penalised:
             added = (tokens != REJECTED).int() * IN_OUTPUT
             indices = slots.long() * self.vocab_size + drawn.clamp(min=0)  # NO_TOKEN is not a valid id
@@ -116,9 +116,11 @@ class Sampler:
         capture.
         """
         slots, logits = columns.sampled_slots, logits[: len(columns.sampled_slots)]
-        cutoffs = find_cutoffs(logits, slots, self.settings) if may_filter else None
+        cutoffs = self.kernels.find_cutoffs(logits, slots, self.settings) if may_filter else None
         lengths = columns.sampled_lengths
-        sample(logits, slots, lengths, self.settings, self.noise_keys, cutoffs, newest, self.drawn)
+        self.kernels.sample(
+            logits, slots, lengths, self.settings, self.noise_keys, cutoffs, newest, self.drawn
+        )
 
     def _penalise_draft_tokens(self, logits: Tensor, plan: StepPlan, columns: Columns[Tensor]) -> None:
         """Apply penalties in a step that verifies draft tokens.
@@ -133,7 +135,7 @@ class Sampler:
         counts, indices = self.token_counts[slots], rows * self.vocab_size + columns.tokens[sources]
         counts.view(-1).index_add_(0, indices, torch.full_like(indices, IN_OUTPUT, dtype=torch.int32))
         every_row = torch.arange(len(logits), dtype=torch.int32, device=self.device)
-        apply_penalties(logits, every_row, self.settings[slots], counts)
+        self.kernels.apply_penalties(logits, every_row, self.settings[slots], counts)
 
     def _count_history(self, join: Join) -> None:
         """Fill a slot's token counts from its prompt, and from any output that it had before a preemption."""

@@ -28,7 +28,6 @@ from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.warm_up import warm_up_plans
-from minisgl_kernels.sampling.log_softmax import log_softmax
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +81,8 @@ class Worker:
         self.tables = tables = SlotTables(capacity, self.device)
         rows = logit_rows(capacity)
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
-        self.sampler, self.logprobs = Sampler(tables.newest, vocab_size, rows), OutputLogprobs()
+        self.sampler = Sampler(tables.newest, vocab_size, rows, runtime.kernels)
+        self.logprobs, self.kernels = OutputLogprobs(), runtime.kernels
         self.runner = ModelRunner(main, capacity, tables, self.sampler, self.logits)
         self.draft = (
             ModelRunner(drafts[0], capacity, tables.for_draft(), self.sampler, self.logits)
@@ -162,7 +162,7 @@ class Worker:
         count, scores = plan.num_sampled, None
         tokens = drawn = self.sampler.drawn[:count]
         if tops := self.logprobs.wanted(plan.slots[:count]):
-            distributions = log_softmax(self.logits[:count])  # before the sampler changes the logits
+            distributions = self.kernels.log_softmax(self.logits[:count])  # before the sampler changes them
         if count:
             tokens = self.sampler.sample(self.logits, plan, step.device, masks, graph.draw if graph else None)
         if tops:

@@ -17,6 +17,7 @@ from minisgl.attention.selection import choose_mixer_backend
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl.config import Config
 from minisgl_kernels.card import Card
+from minisgl_kernels.selection import choose_kernels
 from tests.kernels.twins import assert_close, scattered_rows
 
 # The meta device passes for a GPU, and allocates nothing.
@@ -219,7 +220,7 @@ def test_refusals(machine, name, generation, changes, message):
 
 @pytest.mark.parametrize(("device", "own", "other"), [("meta", "triton", "fi"), ("cpu", "torch", "triton")])
 def test_latent_attention_has_one_backend_on_each_device(device, own, other):
-    shape = LatentShape(torch.device(device))
+    shape = LatentShape(torch.device(device), choose_kernels())
     assert choose("auto", shape).name == choose(own, shape).name == f"{own},{own}"
     with pytest.raises(StartupError, match=f"{other} can't read this model's latent cache"):
         choose(f"auto,{other}", shape)

@@ -3,12 +3,13 @@
 import re
 
 import pytest
+import torch
 from llguidance import LLMatcher
 
 from minisgl import LLM, SamplingParams
 from minisgl.core.messages import Abort, Admitted, Failed, Grammar, Rejected, Request, TokenOutput
-from minisgl.worker import sampler
-from minisgl_kernels.dispatch import triton_twin
+from minisgl_kernels import selection
+from minisgl_kernels.selection import triton_twin
 from tests.checkpoints import EOS, write_checkpoint
 
 PATTERN = r"(ab|c[0-9]{3}){8}é!"
@@ -69,7 +70,8 @@ def test_the_triton_kernel_reads_every_rows_mask_whatever_the_vocabularys_size(
     tmp_path, monkeypatch, vocab_size
 ):
     pytest.importorskip("triton")
-    monkeypatch.setattr(sampler, "apply_masks", triton_twin(sampler.apply_masks.__wrapped__))
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(selection, "apply_masks", triton_twin(selection.apply_masks))
     with LLM(write_checkpoint(tmp_path, vocab_size=vocab_size), "float32", num_pages=256) as llm:
         outputs = llm.generate([[1], [2], [3]], SamplingParams(1.0, regex=r"\[a[0-9]!"))
     assert all(re.fullmatch(r"\[a[0-9]!", output["text"]) for output in outputs)

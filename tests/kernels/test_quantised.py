@@ -54,11 +54,9 @@ def test_fp8_gemms(dtype, rows, n, k, group_n, group_k, gated):
 def test_a_norm_before_an_fp8_gemm_loses_no_more_than_rounding_the_inputs_does(dtype, rows):
     weight, inputs = random_fp8(256, 512, 128, 128), 3 * torch.randn(rows, 512, dtype=dtype)
     norm = Norm(torch.randn(512, dtype=dtype), 1e-5)
-    normed, floats = rms_norm.__wrapped__(inputs, *norm).float(), dequantise(weight, torch.float32)
-    exact = linear.__wrapped__(normed, floats, None, Epilogue())
-    rounded = linear.__wrapped__(
-        dequantise(quantise(normed, 1, 128), torch.float32), floats, None, Epilogue()
-    )
+    normed, floats = rms_norm(inputs, *norm).float(), dequantise(weight, torch.float32)
+    exact = linear(normed, floats, None, Epilogue())
+    rounded = linear(dequantise(quantise(normed, 1, 128), torch.float32), floats, None, Epilogue())
     assert (twins(fp8_linear)[1](inputs, weight, None, Epilogue(norm)) - exact).norm() < 1.3 * (
         rounded - exact
     ).norm()

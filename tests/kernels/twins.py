@@ -5,14 +5,14 @@ import itertools
 import torch
 
 from minisgl_kernels.attention.rows import PagedRows
-from minisgl_kernels.dispatch import triton_twin
+from minisgl_kernels.selection import triton_twin
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 
 def twins(kernel):
     """The PyTorch and the Triton version."""
-    return kernel.__wrapped__, triton_twin(kernel.__wrapped__)
+    return kernel, triton_twin(kernel)
 
 
 def assert_close(actual, expected):

@@ -11,7 +11,6 @@ from minisgl.config import Config
 from minisgl.layers.weight_format import FLOATS
 from minisgl.scheduler import shared_prefixes
 from minisgl.worker import graphs, model_runner, model_setup
-from minisgl_kernels import dispatch
 from minisgl_kernels.selection import choose_kernels
 from tests.checkpoints import MOE, write_checkpoint
 from tests.reference import errors_against_float32, random_prompts, run_and_record
@@ -29,7 +28,6 @@ def replayed(monkeypatch):
     pytest.importorskip("triton")
     place, sizes_for, load, steps = model_setup.choose_runtime, graphs.graph_sizes, graphs.StepGraph.load, []
     tuned = {"kernels": choose_kernels(triton=True, fused_moe=True), "linear_floats": FLOATS}
-    monkeypatch.setattr(dispatch, "runs_triton", lambda _: True)
     monkeypatch.setattr(selection, "_make_backend", lambda _, shape, does_prefill: TritonBackend(shape))
     monkeypatch.setattr(
         model_setup, "choose_runtime", lambda *given: dataclasses.replace(place(*given), **tuned)

@@ -16,7 +16,6 @@ from torch import Tensor
 from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.cdiv import cdiv
-from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 
 KEY_TILE = 64
 
@@ -37,7 +36,6 @@ class Schedule(NamedTuple):
     first_rows: Tensor  # [splits]: the row in which each split begins
 
 
-@with_triton_twin
 def schedule_decode(
     lengths: Tensor, shared_lengths: Tensor | None, window: int | None, num_splits: int
 ) -> Schedule:
@@ -54,7 +52,6 @@ def schedule_decode(
     return Schedule(first_keys, torch.nn.functional.pad(ends, (1, 0)), first_rows)
 
 
-@with_triton_twin
 def decode_attention(
     queries: Tensor,
     keys: Tensor,
@@ -71,4 +68,4 @@ def decode_attention(
     `schedule` and `shared` change only how the work is divided, so the PyTorch version ignores them. `shared`
     must be None if there is a sliding window.
     """
-    torch_twin(prefill_attention)(queries, keys, values, out, rows, window, scale=scale)
+    prefill_attention(queries, keys, values, out, rows, window, scale=scale)

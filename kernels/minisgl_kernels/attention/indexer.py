@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of
-from minisgl_kernels.dispatch import with_triton_twin
 
 SCRATCH_SCORES = 2**26  # tokens are scored in chunks, so that at most this many scores exist at once
 
 
-@with_triton_twin
 def choose_keys(
     queries: Tensor,
     head_weights: Tensor,

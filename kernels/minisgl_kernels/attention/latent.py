@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
-
 _TOKEN_BLOCK = 64  # tokens per chunk, which bounds the memory of the gathered latents
 
 
@@ -21,7 +19,6 @@ class LatentCache(NamedTuple):
     norm_weight: Tensor  # [rank], applied when the latents are read
 
 
-@with_triton_twin
 def rotate_pairs(vectors: Tensor, cos_sin: Tensor) -> None:
     """Apply interleaved (GPT-J style) RoPE in place.
 
@@ -32,7 +29,6 @@ def rotate_pairs(vectors: Tensor, cos_sin: Tensor) -> None:
     vectors.copy_(torch.stack([first * cos - second * sin, second * cos + first * sin], 3).flatten(2))
 
 
-@with_triton_twin
 def latent_attention(
     queries: Tensor,
     rotary_queries: Tensor,

@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of, read_kv
-from minisgl_kernels.dispatch import with_triton_twin
 
 _QUERY_BLOCK = 512  # queries per chunk, which bounds the memory of the [queries, context] mask
 
 
-@with_triton_twin
 def prefill_attention(
     queries: Tensor,
     keys: Tensor,
@@ -22,14 +20,11 @@ def prefill_attention(
     out: Tensor,
     rows: PagedRows,
     window: int | None = None,
-    invariant: bool = False,
     scale: float | None = None,
 ) -> None:
     """Write the attention output of every token of `rows` to `out`.
 
     `scale` multiplies the scores, and is head_dim ** -0.5 by default.
-    With `invariant`, the Triton kernel is batch-invariant: a token's output has the same bits however the
-    step is batched or the prompt is chunked.
     """
     starts = rows.starts.tolist()
     for row, length in enumerate(rows.lengths.tolist()):
@@ -48,3 +43,30 @@ def prefill_attention(
                 q, k[:, :, seen], v[:, :, seen], visible, scale=scale, enable_gqa=True
             )
             out[first:last] = attended[0].transpose(0, 1)
+
+
+def invariant_prefill_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    rows: PagedRows,
+    window: int | None = None,
+    scale: float | None = None,
+) -> None:
+    """The batch-invariant form: a token has the same bits however the step is batched or the prompt chunked.
+
+    It attends for one token at a time, so that a call's shapes depend on the token's position alone.
+    """
+    grouped, starts = queries.unflatten(1, (keys.shape[2], -1)), rows.starts.tolist()
+    for row, length in enumerate(rows.lengths.tolist()):
+        positions = torch.arange(length, device=queries.device)
+        kv_indices = kv_indices_of(rows.page_table, rows.slots[row], positions, keys.shape[1])
+        k, v = (read_kv(cache, kv_indices, queries.dtype).transpose(0, 1)[None] for cache in (keys, values))
+        for token in range(starts[row], starts[row + 1]):
+            end = length - (starts[row + 1] - 1 - token)
+            seen = slice(max(0, end - window) if window else 0, end)
+            attended = F.scaled_dot_product_attention(
+                grouped[token, None].clone(), k[:, :, seen], v[:, :, seen], scale=scale
+            )
+            out[token] = attended.flatten(0, 2)

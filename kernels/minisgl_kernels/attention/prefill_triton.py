@@ -1,3 +1,5 @@
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -95,15 +97,16 @@ def _prefill(
     tl.store(out + heads[:, None] * DIM + dims, acc / tl.maximum(total, 1e-30)[:, None], inside)
 
 
-def prefill_attention(
+def _launch(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     out: Tensor,
     rows: PagedRows,
     window: int | None = None,
-    invariant: bool = False,
     scale: float | None = None,
+    *,
+    invariant: bool,
 ) -> None:
     constants, card = attention_constants(queries, keys, scale), card_of(queries.device)
     num_rows, (tokens, heads, _) = rows.slots.shape[0], queries.shape
@@ -124,6 +127,10 @@ def prefill_attention(
         num_stages=stages,
         launch_pdl=card.supports_pdl,
     )
+
+
+prefill_attention = partial(_launch, invariant=False)
+invariant_prefill_attention = partial(_launch, invariant=True)
 
 
 def prefill_tiling(pairs: int, head_bytes: int, card: Card, invariant: bool) -> tuple[int, int, int, int]:

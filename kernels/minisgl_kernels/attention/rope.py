@@ -3,21 +3,16 @@
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.elementwise.norm import rms_norm
 from minisgl_kernels.gemm.quantised import saturate
 
-_rms_norm = torch_twin(rms_norm)
 
-
-@with_triton_twin
 def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     """Return the cosine and sine of each position's angles, times `scale`: [tokens, 2, rotary size / 2]."""
     angles = positions[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
 
 
-@with_triton_twin
 def mean_squares(qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
     """Return the mean square of each token's queries and of its keys, times `scale`: [tokens, 2], float32.
 
@@ -27,7 +22,6 @@ def mean_squares(qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tenso
     return torch.stack([q.mean(1), k.mean(1)], dim=1) * scale
 
 
-@with_triton_twin
 def rotate_and_cache(
     qkv: Tensor,
     cos_sin: Tensor,
@@ -54,7 +48,7 @@ def rotate_and_cache(
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if q_norm is not None and k_norm is not None:
         if means is None:
-            q, k = _rms_norm(q, q_norm, eps), _rms_norm(k, k_norm, eps)
+            q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
         else:
             q_scale, k_scale = (means + eps).rsqrt()[:, :, None].chunk(2, dim=1)
             q, k = q * q_scale * q_norm.view(-1, head_dim), k * k_scale * k_norm.view(-1, head_dim)

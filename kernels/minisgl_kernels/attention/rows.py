@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
-
 
 class PagedRows(NamedTuple):
     """A step's sequences, one row each. A row's query tokens are the last ones of its sequence so far.
@@ -30,7 +28,6 @@ def read_kv(cache: Tensor, kv_indices: Tensor, dtype: torch.dtype) -> Tensor:
     return cache.flatten(0, 1).index_select(0, kv_indices).to(dtype)
 
 
-@with_triton_twin
 def gather_inputs(
     tokens: Tensor, newest: Tensor, rows: PagedRows, page_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:

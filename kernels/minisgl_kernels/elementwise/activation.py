@@ -1,10 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 
-
-@with_triton_twin
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
     """SwiGLU, over rows that hold the gate and then the up projection."""
     gate, up = gate_up.chunk(2, dim=-1)

@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minisgl_kernels.dispatch import torch_twin
 from minisgl_kernels.elementwise.activation import silu_and_multiply
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
-
-_rms_norm, _silu_and_multiply = torch_twin(rms_norm), torch_twin(silu_and_multiply)
 
 
 class Epilogue(NamedTuple):
@@ -34,5 +31,5 @@ Gemm = Callable[[Tensor, Any, Tensor | None, Epilogue], Tensor]
 
 def unfused(gemm: BareGemm, inputs: Tensor, weight: Any, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Run `gemm` and its epilogue as separate PyTorch operations, on any device."""
-    result = gemm(_rms_norm(inputs, *epilogue.norm) if epilogue.norm else inputs, weight, bias)
-    return epilogue.store(_silu_and_multiply(result) if epilogue.gated else result)
+    result = gemm(rms_norm(inputs, *epilogue.norm) if epilogue.norm else inputs, weight, bias)
+    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)

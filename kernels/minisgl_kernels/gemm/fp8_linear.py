@@ -2,19 +2,16 @@
 
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 from minisgl_kernels.gemm.epilogue import Epilogue, unfused
 from minisgl_kernels.gemm.invariant import invariant_unfused
 from minisgl_kernels.gemm.quantised import Quantised, dequantised_gemm
 
 
-@with_triton_twin
 def fp8_linear(inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """`linear` for an FP8 weight. Given more than one row, the Triton twin rounds the inputs to FP8 too."""
     return unfused(dequantised_gemm, inputs, weight, bias, epilogue)
 
 
-@with_triton_twin
 def invariant_fp8_linear(
     inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue
 ) -> Tensor:

@@ -6,13 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 from minisgl_kernels.gemm.epilogue import BareGemm, Epilogue, unfused
 
 _BLOCK_M = 8
 
 
-@with_triton_twin
 def invariant_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """The batch-invariant form of `linear`."""
     return invariant_unfused(F.linear, inputs, weight, bias, epilogue)

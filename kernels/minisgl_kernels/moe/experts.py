@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import torch_twin, with_triton_twin
 from minisgl_kernels.gemm.epilogue import Epilogue, Gemm
 from minisgl_kernels.gemm.invariant import invariant_linear, sigmoid
 from minisgl_kernels.gemm.linear import linear
@@ -12,7 +11,6 @@ from minisgl_kernels.gemm.quantised import Quantised, dequantise
 Stack = Tensor | Quantised  # one projection of all the experts: [experts, N, K]
 
 
-@with_triton_twin
 def route(
     logits: Tensor, per_token: int, renormalise: bool, bias: Tensor | None = None, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
@@ -28,7 +26,6 @@ def route(
     ) * scale
 
 
-@with_triton_twin
 def run_experts(
     hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor, out: Tensor
 ) -> None:
@@ -36,15 +33,14 @@ def run_experts(
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
     """
-    _one_by_one(torch_twin(linear), hidden, gate_up, down, choices, weights, out)
+    _one_by_one(linear, hidden, gate_up, down, choices, weights, out)
 
 
-@with_triton_twin
 def invariant_run_experts(
     hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor, out: Tensor
 ) -> None:
     """The batch-invariant form of `run_experts`."""
-    _one_by_one(torch_twin(invariant_linear), hidden, gate_up, down, choices, weights, out)
+    _one_by_one(invariant_linear, hidden, gate_up, down, choices, weights, out)
 
 
 def _one_by_one(

@@ -2,11 +2,9 @@
 
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 from minisgl_kernels.sampling.sampling import Setting, without_nan
 
 
-@with_triton_twin
 def find_cutoffs(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
     """Return each row's threshold, [rows]: the logits at or above it pass top-k, then top-p, then min-p.
 

@@ -1,9 +1,6 @@
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 
-
-@with_triton_twin
 def log_softmax(logits: Tensor) -> Tensor:
     """Batch-invariant log-softmax of [rows, vocabulary] logits.
 

@@ -1,10 +1,7 @@
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 
-
-@with_triton_twin
 def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """Apply token bitmasks in place: set the logit of each token whose bit is 0 to -inf.
 

@@ -9,8 +9,6 @@ import enum
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
-
 
 class Setting(enum.IntEnum):
     """The columns of `settings`, the float32 table of sampling parameters."""
@@ -33,7 +31,6 @@ BELOW_ONE = 1 - 2**-24
 NO_TOKEN = -2
 
 
-@with_triton_twin
 def apply_penalties(logits: Tensor, slots: Tensor, settings: Tensor, token_counts: Tensor) -> None:
     """Apply the repetition, frequency and presence penalties in place.
 
@@ -47,7 +44,6 @@ def apply_penalties(logits: Tensor, slots: Tensor, settings: Tensor, token_count
     logits.copy_(torch.where(counts > 0, damped, logits) - frequency * repeats - presence * (repeats > 0))
 
 
-@with_triton_twin
 def sample(
     logits: Tensor,
     slots: Tensor,

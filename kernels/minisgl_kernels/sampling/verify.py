@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from minisgl_kernels.dispatch import with_triton_twin
 
-
-@with_triton_twin
 def verify_draft_tokens(drawn: Tensor, inputs: Tensor, slots: Tensor, newest: Tensor) -> Tensor:
     """Return `drawn`, [rows], with -1 in each row whose input is a rejected draft token or follows one.
 

@@ -10,7 +10,6 @@ from minisgl.layers.mixers.mixer import CacheBuffer, CacheView, Mixer
 from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
-from minisgl_kernels.attention.rope import mean_squares, rotate_and_cache
 
 
 class Attention(Mixer[Attend]):
@@ -42,10 +41,9 @@ class Attention(Mixer[Attend]):
         self.activation_bytes = (3 * self.heads + 2 * self.kv_heads) * spec.head_dim * runtime.dtype.itemsize
 
     def backend_shape(self, device: torch.device, max_rows: int) -> AttentionShape:
-        dtype, fp8_cache = self.runtime.dtype, self.runtime.fp8_cache
-        return AttentionShape(
-            self.heads, self.kv_heads, self.spec.head_dim, self.spec.scale, max_rows, dtype, device, fp8_cache
-        )
+        spec, runtime = self.spec, self.runtime
+        sizes = self.heads, self.kv_heads, spec.head_dim, spec.scale, max_rows
+        return AttentionShape(*sizes, runtime.dtype, device, runtime.fp8_cache, runtime.kernels)
 
     def forward(
         self, inputs: Normed, cos_sin: Tensor, view: CacheView[Attend], kept: Tensor | None, residual: Tensor
@@ -53,7 +51,7 @@ class Attention(Mixer[Attend]):
         keys, values, adjacent = self.cache["keys"], self.cache["values"], self.spec.rope.adjacent
         qkv = self.qkv(inputs)
         means = self._mean_squares(qkv) if self.spec.qk_norm == "projection" else None
-        queries = rotate_and_cache(
+        queries = self.runtime.kernels.rotate_and_cache(
             qkv, cos_sin, keys, values, view.kv_indices, self.q_norm, self.k_norm, self.eps, means, adjacent
         )
         attended = torch.empty_like(queries)
@@ -67,7 +65,9 @@ class Attention(Mixer[Attend]):
         group, head_dim = self.runtime.group, self.spec.head_dim
         # In the mean of the ranks' means, a KV head counts once however many ranks hold it.
         return group.all_reduce(
-            mean_squares(qkv, self.heads * head_dim, self.kv_heads * head_dim, 1 / group.size)
+            self.runtime.kernels.mean_squares(
+                qkv, self.heads * head_dim, self.kv_heads * head_dim, 1 / group.size
+            )
         )
 
 

@@ -12,7 +12,7 @@ from minisgl.layers.mixers.mixer import CacheBuffer, CacheView, Mixer
 from minisgl.layers.norm import Normed, RMSNorm
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
-from minisgl_kernels.attention.latent import LatentCache, rotate_pairs
+from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.gemm.quantised import saturate
 
 _INNER_EPS = 1e-6  # whatever the config says of the other norms
@@ -32,7 +32,7 @@ class LatentAttention(Mixer[LatentPlan]):
             {f"{name}.q_b_proj": heads}, spec.head_dim, spec.query_rank, False, runtime
         )
         self.kv_down = ReplicatedLinear(f"{name}.kv_a_proj_with_mqa", hidden_size, rank + rotary, runtime)
-        self.rms_norm = runtime.kernels.rms_norm
+        self.kernels = runtime.kernels
         self.kv_norm = runtime.weight(Piece(f"{name}.kv_a_layernorm.weight", (rank,)))
         self.up_size = self.nope_dim + spec.value_dim
         shard = runtime.group.shard(heads, self.up_size)
@@ -54,7 +54,7 @@ class LatentAttention(Mixer[LatentPlan]):
         self.activation_bytes = width * runtime.dtype.itemsize
 
     def backend_shape(self, device: torch.device, max_rows: int) -> LatentShape:
-        return LatentShape(device)
+        return LatentShape(device, self.kernels)
 
     def forward(
         self,
@@ -64,9 +64,9 @@ class LatentAttention(Mixer[LatentPlan]):
         kept: Tensor | None,
         residual: Tensor,
     ) -> Tensor:
-        hidden, spec, nope = self.rms_norm(inputs.hidden, *inputs.norm), self.spec, self.nope_dim
+        hidden, spec, nope = self.kernels.rms_norm(inputs.hidden, *inputs.norm), self.spec, self.nope_dim
         latents, rotary_keys = self.kv_down(hidden).split([spec.kv_rank, spec.rope.size], dim=1)
-        rotate_pairs(rotary_keys[:, None], cos_sin)
+        self.kernels.rotate_pairs(rotary_keys[:, None], cos_sin)
         cache = LatentCache(
             _store(
                 self.cache["latents"], view.kv_indices, F.rms_norm(latents, [spec.kv_rank], eps=_INNER_EPS)
@@ -82,7 +82,7 @@ class LatentAttention(Mixer[LatentPlan]):
             [nope, spec.value_dim], dim=1
         )
         queries = self.q_up(query_latents).view(len(hidden), len(key_up), -1)
-        rotate_pairs(rotary_queries := queries[..., nope:], cos_sin)
+        self.kernels.rotate_pairs(rotary_queries := queries[..., nope:], cos_sin)
         absorbed = torch.bmm(queries[..., :nope].transpose(0, 1), key_up)
         attended = view.attend(absorbed, rotary_queries, cache, view.positions, spec.scale)
         if kept is not None:
@@ -97,7 +97,7 @@ class Indexer(nn.Module):
         self, name: str, spec: IndexerSpec, latent: LatentSpec, hidden_size: int, runtime: Runtime
     ) -> None:
         super().__init__()
-        self.size, self.top_k = spec.head_dim, latent.top_k
+        self.size, self.top_k, self.kernels = spec.head_dim, latent.top_k, runtime.kernels
         self.queries = ReplicatedLinear(
             f"{name}.wq_b", latent.query_rank, spec.num_heads * self.size, runtime
         )
@@ -120,7 +120,7 @@ class Indexer(nn.Module):
         queries = self.queries(*query_latents).view(len(hidden), -1, self.size)
         keys = F.layer_norm(self.keys(hidden), [self.size], self.norm_weight, self.norm_bias, _INNER_EPS)
         for vectors in (queries, keys[:, None]):
-            rotate_pairs(vectors[..., : 2 * cos_sin.shape[2]], cos_sin)
+            self.kernels.rotate_pairs(vectors[..., : 2 * cos_sin.shape[2]], cos_sin)
         _store(cache, view.kv_indices, keys)
         # The reference also scales the scores by constants, which can't change their order.
         view.attend.choose_keys(queries, self.head_weights(hidden), cache, view.positions, self.top_k)
