@@ -1,6 +1,8 @@
 """The interface of a token mixer: the part of a block in which tokens see each other, such as attention."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +15,7 @@ Plan = TypeVar("Plan")  # a backend's attention metadata for one step; not a `St
 
 
 class CacheBuffer(NamedTuple):
-    """What one token takes in one of a layer's cache buffers."""
+    """What one token takes in one of a layer's cache buffers, or one sequence in a buffer of its state."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -33,11 +35,14 @@ class Mixer(nn.Module, ABC, Generic[Plan]):
     window: int | None = None  # its sliding window, which decides its cache group; None is full attention
     cache_layout: dict[str, CacheBuffer]
     cache: dict[str, Tensor]  # set by the worker: [pages, page_size, *shape] for each name in the layout
+    # A recurrent mixer has an empty `cache_layout`, and declares this. Its plan is a `RecurrentPlan`.
+    state_layout: Mapping[str, CacheBuffer] = MappingProxyType({})
+    state: dict[str, Tensor]  # set by the worker: [blocks, *shape], in which only a block is contiguous
     activation_bytes: int  # what `forward` allocates for each token
 
     @abstractmethod
-    def backend_shape(self, device: torch.device, max_rows: int) -> AttentionShape | LatentShape:
-        """What the worker must know to choose this mixer's backend."""
+    def backend_shape(self, device: torch.device, max_rows: int) -> AttentionShape | LatentShape | None:
+        """What the worker must know to choose this mixer's backend. A recurrent mixer needs none."""
 
     @abstractmethod
     def forward(

@@ -1,0 +1,1 @@
+"""Kernels of mixers that keep a state of fixed size in place of a KV cache."""
