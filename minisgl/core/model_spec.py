@@ -96,6 +96,7 @@ class Experts(Struct, frozen=True, array_like=True, tag="experts"):
     sigmoid: bool = False  # the scores are sigmoids, and a bias helps to choose; else they are a softmax
     scale: float = 1.0  # of the weights
     shared_size: int = 0  # of an MLP that every token passes through as well
+    shared_gate: bool = False  # that MLP is weighted by the sigmoid of a score of its own
 
 
 MixerSpec = AttentionSpec | LatentSpec

@@ -9,6 +9,7 @@ from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
 from minisgl_kernels.gemm.epilogue import Epilogue
+from minisgl_kernels.gemm.invariant import sigmoid
 
 
 class MixtureOfExperts(nn.Module):
@@ -44,7 +45,10 @@ class MixtureOfExperts(nn.Module):
         self.activation_bytes = width * runtime.dtype.itemsize
         self.shared = None
         if experts.shared_size:
-            self.shared = GatedMLP(f"{name}.shared_experts", hidden_size, experts.shared_size, False, runtime)
+            shared = f"{name}.shared_expert" if experts.shared_gate else f"{name}.shared_experts"
+            self.shared = GatedMLP(shared, hidden_size, experts.shared_size, False, runtime)
+        gate = Piece(f"{name}.shared_expert_gate.weight", (1, hidden_size))
+        self.shared_gate = runtime.weight(gate) if experts.shared_gate else None
 
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
         """Add the experts' outputs to `residual` [tokens, hidden], in place."""
@@ -57,7 +61,10 @@ class MixtureOfExperts(nn.Module):
         )
         gate_up, down = (one.format.stack(one.tensors, experts.count) for one in (self.gate_up, self.down))
         if self.shared:
-            self.shared.down.partial_sum(self.shared.gate_up.multiply(hidden, Epilogue(gated=True)), residual)
+            widened = self.shared.gate_up.multiply(hidden, Epilogue(gated=True))
+            if self.shared_gate is not None:
+                widened *= sigmoid(kernels.linear(hidden, self.shared_gate, None, Epilogue()).float())
+            self.shared.down.partial_sum(widened, residual)
         elif self.group.rank:
             residual.zero_()  # so that the all-reduce has it once
         kernels.run_experts(hidden, gate_up, down, choices, weights, residual)
