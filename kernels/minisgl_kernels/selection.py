@@ -18,6 +18,11 @@ from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.moe.experts import invariant_run_experts, route, run_experts
+from minisgl_kernels.recurrent.gated_delta import (
+    gated_delta_decode,
+    gated_delta_prefill,
+    invariant_gated_delta,
+)
 from minisgl_kernels.sampling.cutoffs import find_cutoffs
 from minisgl_kernels.sampling.log_softmax import log_softmax
 from minisgl_kernels.sampling.masks import apply_masks
@@ -51,6 +56,9 @@ class Kernels(NamedTuple):
     choose_keys: Callable[..., Tensor]
     latent_attention: Callable[..., Tensor]
 
+    gated_delta_decode: Callable[..., None]
+    gated_delta_prefill: Callable[..., None]
+
     apply_penalties: Callable[..., None]
     apply_masks: Callable[..., None]
     find_cutoffs: Callable[..., Tensor]
@@ -83,6 +91,8 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         rotate_pairs=twin(rotate_pairs),
         choose_keys=twin(choose_keys),
         latent_attention=twin(latent_attention),
+        gated_delta_decode=twin(invariant_gated_delta if invariant else gated_delta_decode),
+        gated_delta_prefill=twin(invariant_gated_delta if invariant else gated_delta_prefill),
         apply_penalties=twin(apply_penalties),
         apply_masks=twin(apply_masks),
         find_cutoffs=twin(find_cutoffs),

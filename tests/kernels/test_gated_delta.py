@@ -1,0 +1,123 @@
+"""The gated delta rule's kernels, against a plain loop over tokens in float64."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minisgl_kernels.recurrent.gated_delta import GatedDeltaWeights
+from minisgl_kernels.recurrent.rows import StateRows
+from minisgl_kernels.selection import choose_kernels
+
+WIDTH = 4
+TINY = (1, 2, 32, 16)  # key heads, value heads, key_dim, value_dim
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+both_twins = pytest.mark.parametrize("triton", [False, True], ids=["torch", "triton"])
+
+
+class Layer:
+    """Random weights and sequences, and blocks that start as NaN. Sequence i has slot i and block i + 1."""
+
+    def __init__(self, lengths, dtype, shape=TINY, spare_blocks=4):
+        self.shape, self.dtype = shape, dtype
+        key_heads, heads, key_dim, value_dim = shape
+        self.channels = 2 * key_heads * key_dim + heads * value_dim
+        self.weights = GatedDeltaWeights(
+            (torch.randn(self.channels, WIDTH) / 2).to(dtype),
+            torch.linspace(-5, 1, heads),
+            torch.randn(heads),
+            (torch.rand(value_dim) + 0.5).to(dtype),
+            1e-6,
+        )
+        self.columns = self.channels + heads * value_dim
+        self.inputs = [torch.randn(length, self.columns + 2 * heads).to(dtype) for length in lengths]
+        self.outputs = [torch.empty(0, heads * value_dim, dtype=dtype) for _ in lengths]
+        blocks = 1 + len(lengths) + spare_blocks
+        self.conv_state = torch.full((blocks, 2, WIDTH, self.channels), torch.nan, dtype=dtype)[:, 1]
+        self.state = torch.full((blocks, 2, heads, key_dim, value_dim), torch.nan)[:, 1]
+
+    def step(self, kernel, counts, snapshots=None):
+        """Give each sequence in `counts` so many more tokens. `snapshots` has its (length, block) pairs."""
+        slots, done = list(counts), [len(outputs) for outputs in self.outputs]
+        padding = torch.full_like(self.inputs[0][:1], torch.nan).expand(3, -1)
+        new = [self.inputs[slot][done[slot] :][:count] for slot, count in counts.items()]
+        inputs, starts = torch.cat([padding, *new, padding]), list(accumulate(counts.values(), initial=3))
+        table = torch.zeros(len(done), 3, 2, dtype=torch.int32)
+        for slot, pairs in (snapshots or {}).items():
+            table[slot, : len(pairs)] = torch.tensor(pairs)
+        blocks, *per_row = (
+            torch.tensor(numbers, dtype=torch.int32)
+            for numbers in (range(1, len(done) + 1), slots, [done[s] + counts[s] for s in slots], starts)
+        )
+        out = torch.full((len(inputs), self.outputs[0].shape[1]), 7, dtype=self.dtype)
+        qkvz, ba = inputs.tensor_split([self.columns], dim=1)
+        kernel(qkvz, ba, self.weights, self.conv_state, self.state, StateRows(blocks, table, *per_row), out)
+        assert (out[:3] == 7).all() and (out[-3:] == 7).all()
+        for slot, rows in zip(slots, out[3:-3].split(list(counts.values())), strict=True):
+            self.outputs[slot] = torch.cat([self.outputs[slot], rows])
+
+    def token_loop(self, slot, length):
+        """The outputs of a sequence's first tokens, and the state after them."""
+        key_heads, heads, key_dim, value_dim = self.shape
+        conv, a_log, dt_bias, norm = (weight.double() for weight in self.weights[:4])
+        sizes = [self.channels, heads * value_dim, heads, heads]
+        qkv, z, b, a = self.inputs[slot][:length].double().split(sizes, dim=1)
+        qkv = F.pad(qkv, (0, 0, WIDTH - 1, 0))
+        qkv = F.silu(sum(qkv[tap : tap + length] * conv[:, tap] for tap in range(WIDTH)))
+        q, k, v = qkv.split([key_heads * key_dim, key_heads * key_dim, heads * value_dim], dim=1)
+        q, k = (x.view(length, -1, 1, key_dim).repeat_interleave(heads // key_heads, 1) for x in (q, k))
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        v, beta = v.view(length, heads, 1, value_dim), b.sigmoid()[..., None, None]
+        decay = (-a_log.exp() * F.softplus(a + dt_bias)).exp()[..., None, None]
+        state, outputs = torch.zeros(heads, key_dim, value_dim, dtype=torch.float64), torch.empty_like(v)
+        for t in range(length):
+            state = state * decay[t]
+            state = state + k[t].mT * beta[t] * (v[t] - k[t] @ state)
+            outputs[t] = q[t] @ state
+        outputs = F.rms_norm(outputs / key_dim**0.5, [value_dim], norm, self.weights.eps)
+        return outputs.flatten(1) * F.silu(z), state
+
+    def check_block(self, block, slot, length, state=None):
+        state = self.token_loop(slot, length)[1] if state is None else state
+        assert relative_error(self.state[block], state) < TOLERANCES[self.dtype]
+        for position in range(max(length - WIDTH + 1, 0), length):
+            expected = self.inputs[slot][position, : self.channels]
+            assert torch.equal(self.conv_state[block, position % WIDTH], expected)
+
+    def check(self):
+        for slot, outputs in enumerate(self.outputs):
+            if len(outputs):
+                expected, state = self.token_loop(slot, len(outputs))
+                assert relative_error(outputs, expected) < TOLERANCES[self.dtype]
+                self.check_block(slot + 1, slot, len(outputs), state)
+            else:
+                assert self.state[slot + 1].isnan().all() and self.conv_state[slot + 1].isnan().all()
+        assert self.state[0].isnan().all() and self.conv_state[0].isnan().all()
+
+
+def relative_error(actual, expected):
+    """The largest of the errors of each token's output, or of each head's state."""
+    actual, expected = actual.flatten(1), expected.flatten(1)
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+@both_twins
+def test_uneven_rows_go_on_across_prefills_and_decodes(triton, dtype):
+    kernels, layer = choose_kernels(triton), Layer([140, 1, 70, 4], dtype)
+    layer.step(kernels.gated_delta_prefill, {2: 2, 1: 0, 0: 70})
+    layer.step(kernels.gated_delta_decode, {3: 1, 2: 1, 1: 0})
+    layer.step(kernels.gated_delta_prefill, {1: 0, 0: 65, 3: 1, 2: 64})
+    layer.step(kernels.gated_delta_decode, {0: 1, 3: 1})
+    layer.check()
+
+
+@both_twins
+def test_snapshots_hold_the_state_at_any_length(triton):
+    prefill, layer = choose_kernels(triton).gated_delta_prefill, Layer([90, 9], torch.float32, spare_blocks=7)
+    layer.step(prefill, {0: 5, 1: 3}, {0: [(2, 3), (6, 9)]})
+    layer.step(prefill, {0: 85, 1: 6}, {0: [(69, 4), (6, 5), (80, 6)], 1: [(3, 9), (9, 7), (5, 8)]})
+    layer.check()
+    for block, slot, length in [(3, 0, 2), (4, 0, 69), (5, 0, 6), (6, 0, 80), (7, 1, 9), (8, 1, 5)]:
+        layer.check_block(block, slot, length)
+    assert layer.state[9].isnan().all() and layer.conv_state[9].isnan().all()  # lengths outside the step
