@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict, deque
 
 from minisgl.core.messages import Request
-from minisgl.core.plan import NEWEST, REJECTED, Masks, StepResult
+from minisgl.core.plan import MAX_ROW_SNAPSHOTS, NEWEST, REJECTED, Masks, StepResult
 
 VOCAB = 4  # few tokens, so that prefixes collide and stop ids come up
 
@@ -74,6 +74,7 @@ class FakeDevice:
         self.newest = {}
         self.joins = {}
         self.draft_kv = {}
+        self.blocks, self.state_writes = {}, {}  # a recurrent state is a length and the hash of that prefix
         self.may_rewrite = False  # rows of the draft may each compute a prefix that they share
         self.results, self.unsampled = deque(), None
         self.is_slow = False
@@ -99,6 +100,8 @@ class FakeDevice:
             draft_tokens = self.draft(plan) or draft_tokens
         assert len(set(plan.slots)) == len(plan.slots) - len(draft_tokens) + draft_tokens.count(NEWEST)
         self.unsampled = plan, draft_tokens, self.compute(plan, draft_tokens)
+        if capacity.num_states:
+            assert self.recur(plan) == self.unsampled[2], "the state and the KV hold different prefixes"
         if not plan.awaits_masks:
             self.submit_masks(Masks([], b""))
 
@@ -138,6 +141,28 @@ class FakeDevice:
         states = [self.run_group(group, plan, draft_tokens) for group in range(len(self.capacity.windows))]
         assert all(one == states[0] for one in states), "the cache groups hold different prefixes"
         return states[0][: plan.num_sampled]
+
+    def recur(self, plan):
+        """Updates each row's recurrent state in place. Returns the sampled rows' hashes."""
+        for source, target in plan.state_copies:
+            self.blocks[target] = self.blocks[source]
+        self.state_writes |= {write.slot: write for write in plan.state_writes}
+        prompt_tokens, written, hashes = iter(plan.prompt_tokens), [], []
+        for row, (slot, count, end) in enumerate(zip(plan.slots, plan.counts, plan.lengths, strict=True)):
+            write, is_decode = self.state_writes[slot], row < plan.num_decodes
+            assert len(write.snapshots) <= MAX_ROW_SNAPSHOTS
+            length, state = self.blocks[write.block] if end > count else (0, 0)
+            assert length == end - count, "a block holds the state of another length"
+            for position in range(length + 1, end + 1):
+                state = chain(state, self.newest[slot] if is_decode else next(prompt_tokens))
+                targets = [block for at, block in write.snapshots if at == position and not is_decode]
+                written += [(block, (position, state)) for block in targets]
+            written.append((write.block, (end, state)))
+            hashes.append(state)
+        assert len(dict(written)) == len(written), "two rows write one block in one step"
+        assert all(0 <= block < self.capacity.num_states for block, _ in written)
+        self.blocks.update(written)
+        return hashes[: plan.num_sampled]
 
     def run_group(self, group, plan, draft_tokens):
         prompt_tokens, written = iter(plan.prompt_tokens), set()

@@ -7,6 +7,7 @@ from minisgl.core.logprob import Logprob
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
+MAX_ROW_SNAPSHOTS = 3
 # Stand-ins for a token id:
 NEWEST = -1  # in a plan: the token that the slot sampled last, which only the device may know yet
 REJECTED = -1  # in a result: the row follows a rejected draft token
@@ -27,6 +28,7 @@ class Capacity(Struct, frozen=True):
     row_cost: float = 0.0  # of one more decode row
     draft_cost: float = 0.0  # of one step of the draft model
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
+    num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
 
     @property
     def pool_size(self) -> int:
@@ -58,6 +60,14 @@ class PageWrite(Struct, array_like=True):
     slot: int
     start: int
     pages: list[int]
+
+
+class StateWrite(Struct, array_like=True):
+    """The block of a slot's recurrent state, and the snapshots that its prefill row takes in this step."""
+
+    slot: int
+    block: int
+    snapshots: list[tuple[int, int]]  # a length, and the block for the state after that many tokens
 
 
 class SharedPrefix(Struct):
@@ -96,6 +106,8 @@ class StepPlan(Struct, tag=True):
     draft_tokens: list[int] = []
     draft_steps: list["StepPlan"] = []  # for the draft model, which then supplies the draft tokens
     awaits_masks: bool = False  # the worker samples only once this plan's `Masks` have come
+    state_copies: list[tuple[int, int]] = []  # from block to block, in order, before the forward pass
+    state_writes: list[StateWrite] = []
 
 
 class Masks(Struct, tag=True):

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minisgl.core.cdiv import cdiv
-from minisgl.core.plan import Capacity, PageWrite
+from minisgl.core.plan import Capacity, PageWrite, StepPlan
 from minisgl.kvcache.groups import first_page_seen, peak_pages
 from minisgl.kvcache.page_pool import PagePool
 from minisgl.kvcache.radix_tree import RadixTree
 
 _NO_PAGE = -1
-_REWRITTEN_TOKENS = 32  # chat templates often rewrite a prompt's last tokens in the next turn
+REWRITTEN_TOKENS = 32  # chat templates often rewrite a prompt's last tokens in the next turn
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Allocation:
     """One sequence's pages. Page i of each group holds its tokens from i * page_size on."""
 
@@ -21,7 +21,10 @@ class Allocation:
     nodes: list[int]  # the radix node of each page that it has published or reused
     pages: list[list[int]]  # by group
     first_held: list[int]  # by group, an index into `pages`: earlier ones have left the window, and are freed
-    resume_points: tuple[int, ...]  # where later hits are likely to end, so the window there stays cached
+    # Its first lookup, in tokens. Later hits are likely to end near the last two.
+    num_hit_tokens: int
+    num_known_tokens: int  # where it branches off the tree, whose nodes may have lost their pages
+    prompt_length: int
     num_sent: int = 0  # leading pages for which the device's page tables are up to date
 
 
@@ -31,6 +34,7 @@ class Hit(NamedTuple):
     allocation: Allocation  # whose pages are not held yet
     num_tokens: int
     num_pages_needed: int  # to compute the rest: new pages, and the hit's own that are idle now
+    is_ready: bool = True  # else it can be claimed only in a later step
 
 
 class KVCache:
@@ -45,7 +49,7 @@ class KVCache:
         self.page_size, self.windows = capacity.page_size, capacity.windows
         self.tree = RadixTree(capacity.page_size, len(capacity.windows))
         self.pool = PagePool(capacity.pool_size, self.tree)
-        self._slack = _REWRITTEN_TOKENS + capacity.page_size  # how far before a resume point a hit may end
+        self._slack = REWRITTEN_TOKENS + capacity.page_size  # how far short of a prompt a hit may end
         self._duplicates: list[int] = []  # pages that `publish` has replaced in this step
 
     def match(self, salt: str, tokens: list[int], max_tokens: int) -> Hit:
@@ -53,16 +57,13 @@ class KVCache:
         nodes = self.tree.match(salt, tokens, max_tokens // self.page_size)
         pages = [[cached.get(node, _NO_PAGE) for node in nodes] for cached in self.tree.pages]
         count = len(nodes)
-        while (shorter := self._back_off(pages, count)) < count:
+        while (shorter := self._back_off(nodes, pages, count)) < count:
             count = shorter
         first_held = [
             first_page_seen(window, count * self.page_size, self.page_size) for window in self.windows
         ]
-        # Where this prompt branches off the tree, and where it ends.
-        resume_points = len(nodes) * self.page_size, len(tokens)
-        allocation = Allocation(
-            salt, nodes[:count], [row[:count] for row in pages], first_held, resume_points
-        )
+        lengths = count * self.page_size, len(nodes) * self.page_size, len(tokens)
+        allocation = Allocation(salt, nodes[:count], [row[:count] for row in pages], first_held, *lengths)
         num_idle = sum(len(self.pool.idle.keys() & held) for held in self._held(allocation))
         return Hit(
             allocation, count * self.page_size, num_idle + self.num_pages_lacking(allocation, len(tokens))
@@ -95,14 +96,15 @@ class KVCache:
                 pages += self.pool.take(count)
         return True
 
-    def page_writes(self, allocation: Allocation, slot: int) -> list[PageWrite]:
-        """Returns the page table updates that the sequence's next row needs, and counts them as sent."""
-        writes = []
+    def advance(
+        self, plan: StepPlan, allocation: Allocation, slot: int, tokens: list[int], row: range
+    ) -> None:
+        """Plans a row of these positions: sends its new pages to the device, and caches the full ones."""
         for group, pages in enumerate(allocation.pages):
             if (start := max(allocation.num_sent, allocation.first_held[group])) < len(pages):
-                writes.append(PageWrite(group, slot, start, pages[start:]))
+                plan.page_writes.append(PageWrite(group, slot, start, pages[start:]))
         allocation.num_sent = len(allocation.pages[0])
-        return writes
+        self.publish(allocation, tokens, row.stop)
 
     def publish(self, allocation: Allocation, tokens: list[int], num_computed: int) -> None:
         """Puts the pages that are full of computed and confirmed tokens in the tree, for others to reuse."""
@@ -130,10 +132,10 @@ class KVCache:
                 continue
             first, end = allocation.first_held[group], first_page_seen(window, position, self.page_size)
             for index in range(first, end):
-                # Only the window before a resume point is likely to be hit. The rest are evicted first.
+                # Only the window before these two points is likely to be hit. The rest are evicted first.
                 is_useful = any(
                     -self.page_size < point - (index + 1) * self.page_size < window + self._slack
-                    for point in allocation.resume_points
+                    for point in (allocation.num_known_tokens, allocation.prompt_length)
                 )
                 self.pool.release([allocation.pages[group][index]], evict_first=not is_useful)
             allocation.first_held[group] = max(first, end)
@@ -149,10 +151,14 @@ class KVCache:
         if allocation.nodes:
             self.tree.release(allocation.nodes[-1])
 
+    def flush(self) -> None:
+        """Evicts all that no running sequence holds."""
+        self.pool.evict_all()
+
     def _held(self, allocation: Allocation) -> list[list[int]]:
         return [pages[first:] for pages, first in zip(allocation.pages, allocation.first_held, strict=True)]
 
-    def _back_off(self, pages: list[list[int]], count: int) -> int:
+    def _back_off(self, nodes: list[int], pages: list[list[int]], count: int) -> int:
         """Shortens a hit of `count` pages for each group in turn, until it needs no page that was evicted."""
         size = self.page_size
         for window, row in zip(self.windows, pages, strict=True):

@@ -20,13 +20,13 @@ class CacheGroup(NamedTuple):
     table: int  # which of the page tables it reads
 
 
-def group_layers(windows: tuple[int | None, ...], one_table: bool = False) -> list[CacheGroup]:
-    """Splits layers, given by their windows, into the fewest groups of equal size.
+def group_layers(windows: dict[int, int | None], one_table: bool = False) -> list[CacheGroup]:
+    """Splits the layers that have KV, given with their windows, into the fewest groups of equal size.
 
     With `one_table`, which a draft model needs, all groups share a page table and keep every token.
     """
     kinds = defaultdict(list)
-    for layer, window in enumerate(windows):
+    for layer, window in windows.items():
         kinds[window].append(layer)
     if one_table:
         return [CacheGroup(window, layers, 0) for window, layers in kinds.items()]

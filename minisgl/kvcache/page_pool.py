@@ -1,15 +1,24 @@
-"""Hands out KV pages, and evicts cached ones in LRU order when no others are left."""
+"""Hands out KV pages or state blocks, and evicts cached ones in LRU order when no others are left."""
 
 from collections import OrderedDict
+from collections.abc import Container
+from typing import Protocol
 
-from minisgl.kvcache.radix_tree import RadixTree
+
+class CacheIndex(Protocol):
+    """Knows which pages are cached for reuse, as the radix tree does."""
+
+    @property
+    def owners(self) -> Container[int]: ...
+
+    def evict(self, page: int, /) -> None: ...
 
 
 class PagePool:
-    """A page is free, in use by one sequence or more, or idle: unused, but still cached in the tree."""
+    """A page is free, in use by one sequence or more, or idle: unused, but still cached."""
 
-    def __init__(self, num_pages: int, tree: RadixTree) -> None:
-        self.tree = tree
+    def __init__(self, num_pages: int, index: CacheIndex) -> None:
+        self.index = index
         self.free = list(reversed(range(num_pages)))
         self.ref_counts = [0] * num_pages
         self.idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted is first
@@ -37,7 +46,7 @@ class PagePool:
             self.ref_counts[page] -= 1
             if self.ref_counts[page]:
                 continue
-            if page not in self.tree.owners:
+            if page not in self.index.owners:
                 self.free.append(page)
                 continue
             self.idle[page] = None
@@ -49,5 +58,5 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self.idle.popitem(last=False)
-        self.tree.evict(page)
+        self.index.evict(page)
         return page

@@ -9,6 +9,7 @@ from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
 from minisgl.core.plan import NEWEST, NO_TOKEN, REJECTED, Capacity, Join, StepPlan, StepResult
 from minisgl.kvcache.cache import Hit, KVCache
+from minisgl.kvcache.hybrid_cache import HybridCache
 from minisgl.scheduler import quarantine
 from minisgl.scheduler.queue import WaitingQueue
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
@@ -115,7 +116,9 @@ class Scheduler:
             self.waiting.put_first(lease.sequence)
         self.running.clear()
         self.in_flight: deque[PlanInFlight] = deque()
-        self.cache = KVCache(self.capacity, self.reuse_prefixes)
+        self.cache = (HybridCache if self.capacity.num_states else KVCache)(
+            self.capacity, self.reuse_prefixes
+        )
         self.free_slots = list(reversed(range(self.capacity.num_slots)))
         self._prefilling: dict[Lease, None] = {}  # those with prompt tokens left to plan, oldest first
 
@@ -129,7 +132,7 @@ class Scheduler:
         return [Failed(culprit.request.id, "this request crashed the workers even when it ran alone")]
 
     def flush_cache(self) -> None:
-        self.cache.pool.evict_all()
+        self.cache.flush()
 
     # Decoding
 
@@ -255,7 +258,9 @@ class Scheduler:
             or not self._fits(sequence.num_pages_needed)
         ):
             return None
-        if not self._fits((hit := self._match(sequence)).num_pages_needed):
+        if not (hit := self._match(sequence)).is_ready:
+            return None
+        if not self._fits(hit.num_pages_needed):
             if not self._prefilling:  # else another prompt may yet compute its prefix
                 sequence.num_pages_needed = hit.num_pages_needed
             return None
@@ -309,12 +314,10 @@ class Scheduler:
         return next(reversed(self.running.values()))
 
     def _advance(self, plan: StepPlan, lease: Lease, count: int) -> None:
-        """Plans `count` more tokens: sends their new pages to the device, and caches the full ones."""
-        lease.num_planned_tokens += count
-        allocation = lease.allocation
-        if allocation.num_sent < len(allocation.pages[0]):
-            plan.page_writes += self.cache.page_writes(allocation, lease.slot)
-        self.cache.publish(allocation, lease.sequence.tokens, lease.num_planned_tokens)
+        """Plans `count` more tokens, for which the lease has pages."""
+        row = range(lease.num_planned_tokens, lease.num_planned_tokens + count)
+        lease.num_planned_tokens = row.stop
+        self.cache.advance(plan, lease.allocation, lease.slot, lease.sequence.tokens, row)
 
     def _trim(self, lease: Lease) -> None:
         """Frees pages behind the sliding windows, as of the last confirmed token: drafts may roll back."""

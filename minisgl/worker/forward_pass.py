@@ -12,6 +12,7 @@ from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Decoder
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.slots import SlotTables
+from minisgl.worker.states import StateCache
 from minisgl_kernels.attention.decode import SharedPrefixes
 from minisgl_kernels.attention.rows import PagedRows
 
@@ -34,11 +35,13 @@ class ForwardPass:
         tables: SlotTables,
         backend: MixerBackend[Any],
         logits: Tensor,
+        recurrent: StateCache | None,
     ) -> None:
         self.model = model
         self.groups = groups
         self.tables = tables
         self.backend = backend
+        self.recurrent = recurrent
         self.logits = logits  # one buffer for all steps, so that CUDA graphs don't each keep their own
 
     def forward(self, step: Step) -> None:
@@ -60,6 +63,9 @@ class ForwardPass:
             )
             attend = self.backend.plan(rows, size.decodes, size.prefills)
             views |= dict.fromkeys(group.layers, CacheView(kv_indices, positions, attend))
+        if self.recurrent:
+            plan = self.recurrent.plan(size, step.device)
+            views |= dict.fromkeys(self.recurrent.layers, CacheView(kv_indices, positions, plan))
         return self.model(self.model.embedding.embed(token_ids), positions, views, kept)
 
     def prepare_graph(self, step: Step) -> None:

@@ -22,6 +22,7 @@ from minisgl.kvcache.groups import longest_sequence, pages_for
 from minisgl.layers.weights import Runtime, pieces_of
 from minisgl.models.decoder import Decoder
 from minisgl.worker.sizes import cache_bytes, fixed_parts
+from minisgl.worker.states import block_bytes, count_blocks, slots_for
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _MAX_KV_INDEX = 2**31 - 1  # KV indices are int32
 # some tens of milliseconds on a GPU, or a second on a CPU.
 _MIXED_TOKENS_GPU, _MIXED_TOKENS_CPU = 1792, 256
 _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
+_CPU_STATE_BYTES = GIB
 # Multiply-adds per step: some seconds on a laptop, so that a long prompt is not taken for a hang.
 _CPU_STEP_MULTIPLY_ADDS = 2**38
 _MAX_DRAFT_TOKENS = 32
@@ -60,6 +62,7 @@ class MemoryPlan:
         notes = {
             "KV": f"for {capacity.num_pages * capacity.page_size} tokens in pages of {capacity.page_size}, "
             f"context {capacity.max_seq_len}{_gain_from_windows(capacity)}",
+            "states": f"for {capacity.num_states}: {capacity.num_slots} requests at most, and snapshots",
             "total": f"of {self.budget.free_bytes / GIB:.2f} GiB",
         }
         return "\n".join(
@@ -125,6 +128,14 @@ def plan_memory(
     # Size the page tables for the longest sequence that would fit if all memory were KV cache.
     capacity = replace(capacity, max_seq_len=longest_sequence(capacity, context))
     parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
+    if block_size := block_bytes(models[0].mixers):
+        room = _room_for_states(config, budget, sum(parts.values()), token_bytes)
+        num_states = runtime.group.all_reduce_min(count_blocks(room, block_size, slots))
+        capacity = replace(
+            capacity, num_states=num_states, num_slots=slots_for(num_states, block_size, slots)
+        )
+        graph_rows = min(graph_rows, capacity.num_slots)
+        parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
     fixed_bytes = sum(parts.values())
 
     # One extra page is allocated beyond `num_pages`, for the rows that pad a CUDA graph.
@@ -151,6 +162,14 @@ def plan_memory(
         draft_cost=min(1, 0.05 + 1.5 * parts.get("draft", 0) / parts["weights"]),
     )
     return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget)
+
+
+def _room_for_states(config: Config, budget: Budget, fixed_bytes: int, token_bytes: int) -> int:
+    """The bytes that a hybrid's states may take. Short requests need states most, and long ones KV."""
+    left = int(budget.free_bytes * (config.memory_ratio if budget.on_gpu else 1)) - fixed_bytes
+    if not budget.on_gpu:
+        return min(left // 4, _CPU_STATE_BYTES)
+    return left - config.num_pages * (config.page_size or 1) * token_bytes if config.num_pages else left // 2
 
 
 def max_draft_tokens(config: Config) -> int:

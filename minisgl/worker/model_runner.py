@@ -1,6 +1,5 @@
 """A model on its device, with its KV cache and CUDA graphs. A worker has a second for a draft model."""
 
-
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.model_setup import ModelSetup
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
+from minisgl.worker.states import StateCache
 
 
 class ModelRunner:
@@ -29,7 +29,9 @@ class ModelRunner:
             fill_at_random(model, runtime.device)
         torch.cuda.empty_cache()  # frees the temporaries of quantising
         _allocate_cache(model, groups, capacity, runtime.device)
-        self.forward_pass, self.sampler = ForwardPass(model, groups, tables, backend, logits), sampler
+        self.recurrent = StateCache(model.mixers, capacity, runtime.device) if capacity.num_states else None
+        self.forward_pass = ForwardPass(model, groups, tables, backend, logits, self.recurrent)
+        self.sampler = sampler
         self.graphs = StepGraphs(self.forward_pass, sampler, [])
 
     def capture(self, capacity: Capacity, max_rows: int) -> None:
@@ -43,6 +45,8 @@ class ModelRunner:
     def load(self, plan: StepPlan) -> tuple[Step, StepGraph | None]:
         """Copies the plan's inputs to the device: into a CUDA graph's buffers, if one is large enough."""
         size = StepSize.of(plan)
+        if self.recurrent:
+            self.recurrent.prepare(plan)
         if graph := None if plan.scored else self.graphs.find(size):
             return graph.load(plan), graph
         host = lay_out(plan, size, self.forward_pass.tables.spare_slot)

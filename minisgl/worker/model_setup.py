@@ -10,6 +10,7 @@ from minisgl.attention.selection import choose_mixer_backend
 from minisgl.checkpoint.loader import check_weights
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
+from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.kvcache.groups import CacheGroup, group_layers
@@ -49,9 +50,16 @@ def plan_models(
         if files:
             check_weights(weightless[-1], files, spec.quantisation)
         mixers, max_rows = weightless[-1].mixers, config.max_running_requests + max_draft_tokens(config)
-        (shape,) = {mixer.backend_shape(runtime.device, max_rows) for mixer in mixers}  # all use one backend
+        if config.speculative_algorithm and any(mixer.state_layout for mixer in mixers):
+            raise StartupError(
+                f"--speculative-algorithm can't be used with a hybrid {'draft ' if setups else ''}model: "
+                "its recurrent state can't be rolled back when a draft token is rejected"
+            )
+        shapes = {mixer.backend_shape(runtime.device, max_rows) for mixer in mixers}
+        (shape,) = filter(None, shapes)  # all attention layers use one backend
         # A draft model uses the same page ids, and may need any of a sequence's tokens.
-        groups = group_layers(tuple(mixer.window for mixer in mixers), one_table=len(models) > 1)
+        paged = {layer: mixer.window for layer, mixer in enumerate(mixers) if mixer.cache_layout}
+        groups = group_layers(paged, one_table=len(models) > 1)
         setups.append(ModelSetup(spec, files, runtime, choose_mixer_backend(config, shape), groups))
     runtime, groups = setups[0].runtime, setups[0].groups
     backends = [setup.backend for setup in setups]

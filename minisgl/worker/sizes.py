@@ -6,8 +6,10 @@ from typing import Any
 from minisgl.attention.backend import MixerBackend
 from minisgl.core.cdiv import cdiv
 from minisgl.core.plan import Capacity
+from minisgl.layers.mixers.mixer import Mixer
 from minisgl.layers.weights import Runtime, weight_bytes
 from minisgl.models.decoder import Decoder
+from minisgl.worker.states import block_bytes
 
 _MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
 _WORKSPACE_BYTES = 2**29  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
@@ -19,8 +21,11 @@ def logit_rows(capacity: Capacity) -> int:
 
 def cache_bytes(model: Decoder) -> int:
     """The bytes of cache that one token takes, in all layers."""
-    buffers = [buffer for mixer in model.mixers for buffer in mixer.cache_layout.values()]
-    return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers)
+    return sum(map(_layer_bytes, model.mixers))
+
+
+def _layer_bytes(mixer: Mixer[Any]) -> int:
+    return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in mixer.cache_layout.values())
 
 
 def fixed_parts(
@@ -38,13 +43,14 @@ def fixed_parts(
     gathered = 5 * logits // 2 if runtime.group.size > 1 else 0
     copied_tokens = backends[0].scratch_tokens(context)
     widening = 1 + runtime.dtype.itemsize if runtime.fp8_cache else 1
-    scratch = max(cache_bytes(one) // len(one.mixers) for one in models) * copied_tokens * widening
+    scratch = max(_layer_bytes(mixer) for one in models for mixer in one.mixers) * copied_tokens * widening
     workspace = max(backend.workspace_bytes(context) for backend in backends)
     graphs = per_token * max(graph_rows, capacity.max_mixed_step_tokens) + gathered + workspace
     return {
         "weights": weight_bytes(model),
         **({"draft": weight_bytes(drafts[0])} if drafts else {}),
         "KV": 0,
+        **({"states": (capacity.num_states + 1) * block_bytes(model.mixers)} if capacity.num_states else {}),
         # Pages, logits, and the penalties' token counts.
         "tables": 4 * len(capacity.windows) * capacity.num_slots * cdiv(context, capacity.page_size)
         + 2 * logits,

@@ -72,6 +72,7 @@ class Worker:
             "attention_backend": main.backend.name,
             "moe_backend": "fused" if runtime.kernels.fused_moe else "torch",
             "cuda_graph_max_bs": self.memory.max_graph_rows,
+            "max_running_requests": capacity.num_slots,
             "num_pages": capacity.num_pages,
             "page_size": capacity.page_size,
         }

@@ -13,6 +13,7 @@ from minisgl.core import SamplingParams
 from minisgl.core.messages import Abort, Admitted, FlushCache, Grammar, Request
 from minisgl.core.plan import Capacity
 from minisgl.engine.engine import Engine
+from minisgl.kvcache import cache, hybrid_cache
 from minisgl.kvcache.groups import longest_sequence
 from minisgl.scheduler import shared_prefixes
 from tests.fake_device import VOCAB, FakeDevice, FakeGrammars, oracle
@@ -24,6 +25,9 @@ tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
 def short_prefixes_are_shared(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_TOKENS", 2)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(cache, "REWRITTEN_TOKENS", 2)
+    monkeypatch.setattr(hybrid_cache, "REWRITTEN_TOKENS", 2)
+    monkeypatch.setattr(hybrid_cache, "_REPLY_INTERVAL", 2)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -37,12 +41,27 @@ class SchedulerMachine(RuleBasedStateMachine):
         radix=st.sampled_from([True, True, False]),
         algorithm=st.sampled_from([None, None, "ngram", "draft"]),
         windows=st.lists(st.sampled_from([None, None, 2, 3, 7]), min_size=1, max_size=3),
+        spare_states=st.sampled_from([0, 0, 1, 2, 5, 20]),
     )
-    def start(self, page_size, pool_tokens, slots, chunk, mixed_chunk, depth, radix, algorithm, windows):
+    def start(
+        self,
+        page_size,
+        pool_tokens,
+        slots,
+        chunk,
+        mixed_chunk,
+        depth,
+        radix,
+        algorithm,
+        windows,
+        spare_states,
+    ):
+        algorithm = None if spare_states else algorithm  # a hybrid refuses speculation
         capacity = Capacity(
             pool_tokens // page_size, page_size, slots, 0, chunk, min(chunk, mixed_chunk), 6, 0.02
         )
         capacity = replace(capacity, windows=(None,) if algorithm == "draft" else tuple(windows))
+        capacity = replace(capacity, num_states=slots + spare_states if spare_states else 0)
         self.capacity = replace(capacity, max_seq_len=longest_sequence(capacity, 28))
         config = Config(
             "any",
@@ -136,7 +155,21 @@ class SchedulerMachine(RuleBasedStateMachine):
         references += [node for _, node in tree.owners.values()] + [
             one.nodes[-1] for one in allocations if one.nodes
         ]
+        if self.capacity.num_states:
+            references += self.each_block_is_accounted_for(allocations)
         assert tree.ref_counts == Counter(references) and tree.edges.keys() == tree.ref_counts.keys()
+
+    def each_block_is_accounted_for(self, allocations):
+        """Returns the nodes that have snapshots."""
+        states, pool = self.scheduler.cache.states, self.scheduler.cache.blocks
+        snapshots, blocks = self.scheduler.cache.snapshots, range(self.capacity.num_states)
+        assert set(states) == set(allocations)
+        held = Counter(block for one in states.values() for block in [one.block, *one.snapshot])
+        assert sorted([*pool.free, *pool.idle, *held]) == list(blocks)
+        assert pool.ref_counts == [held[block] for block in blocks]
+        assert set(pool.idle) == set(snapshots.owners) - set(held)
+        assert all(held[one.block] == 1 and one.block not in snapshots.owners for one in states.values())
+        return list(snapshots.blocks)
 
     def teardown(self):
         if not hasattr(self, "engine"):

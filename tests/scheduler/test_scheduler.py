@@ -22,8 +22,10 @@ from tests.fake_device import FakeDevice, oracle
 class Bench:
     """A scheduler and a fake device, two steps deep."""
 
-    def __init__(self, pages=64, page_size=4, slots=8, chunk=64, mixed_chunk=64, windows=(None,)):
-        capacity = Capacity(pages, page_size, slots, 0, chunk, mixed_chunk, windows=windows)
+    def __init__(self, pages=64, page_size=4, slots=8, chunk=64, mixed_chunk=64, windows=(None,), states=0):
+        capacity = Capacity(
+            pages, page_size, slots, 0, chunk, mixed_chunk, windows=windows, num_states=states
+        )
         self.capacity = replace(capacity, max_seq_len=longest_sequence(capacity, 10**6))
         self.scheduler, self.device = Scheduler(self.capacity), FakeDevice(self.capacity)
         self.results, self.plans, self.requests = deque(), [], []
@@ -354,7 +356,7 @@ def test_a_request_of_many_prompts_does_not_hold_back_another_client(length, max
     ],
 )
 def test_layers_form_the_fewest_groups_of_equal_size(windows, expected):
-    assert group_layers(windows) == [(*group, table) for table, group in enumerate(expected)]
+    assert group_layers(dict(enumerate(windows))) == [(*group, table) for table, group in enumerate(expected)]
 
 
 def test_eleven_window_layers_to_a_full_one_hold_several_times_the_tokens():
