@@ -5,7 +5,6 @@ writes its error message to it if it fails. Each side sees it close as soon as t
 """
 
 import contextlib
-import ctypes
 import os
 import shutil
 import signal
@@ -24,9 +23,9 @@ from minisgl.console import start_logging
 from minisgl.core import EngineError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
+from minisgl.parent_death import parent_death_hook
 
 _REFUSED_TO_START, _GAVE_UP = 2, 3
-_PR_SET_PDEATHSIG = 1
 
 
 class Orders(msgspec.Struct):
@@ -85,12 +84,10 @@ def _tie_to_parent(orders: Orders) -> Callable[[], object] | None:
     """
     # Not for the ranks of an `LLM` or for Ray's driver: Linux sends the signal when the thread that started
     # the child ends, and theirs may end before the process does.
-    if sys.platform != "linux" or (orders.role in ("worker", "ray") and orders.leads_group):
+    if orders.role in ("worker", "ray") and orders.leads_group:
         return None
     # The detokenizer is resumed rather than killed, so that it can remove the socket folder before it exits.
-    number = signal.SIGCONT if orders.role == "detokenizer" else signal.SIGKILL
-    prctl, argument = ctypes.CDLL(None).prctl, ctypes.c_ulong(number)
-    return lambda: prctl(_PR_SET_PDEATHSIG, argument)
+    return parent_death_hook(signal.SIGCONT if orders.role == "detokenizer" else signal.SIGKILL)
 
 
 def describe(children: list[Child]) -> str:

@@ -10,8 +10,9 @@ from minisgl.worker.dry_run import plan_without_loading
 def dry_run(config: Config) -> None:
     tls_settings(config)
     sampling_overrides(config)
-    plan = plan_without_loading(config, read_spec(config))
-    if checkpoint := find_on_disk(config):
+    spec, checkpoint = read_spec(config), find_on_disk(config)
+    plan = plan_without_loading(config, spec, checkpoint)
+    if checkpoint:
         # Imported late, so that a plan from a config alone doesn't wait for transformers.
         from minisgl.text.encoder import Encoder
         from minisgl.text.tokenization.tokenizer import load_tokenizer

@@ -20,6 +20,9 @@ FinishReason = Literal["stop", "length", "abort"]
 MAX_COPIED_BYTES = 2**24  # limits what each choice copies, such as stops and grammar, summed over a request
 
 
+SYSTEM_ROLES = ("system", "developer")  # the roles of messages that instruct the model
+
+
 class Chat(Struct):
     messages: list[dict[str, Any]]
     template_kwargs: dict[str, Any] = {}

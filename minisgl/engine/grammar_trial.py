@@ -6,7 +6,6 @@ fork server stays running and forks once for each trial.
 """
 
 import contextlib
-import ctypes
 import os
 import pickle
 import re
@@ -25,6 +24,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from minisgl.core import EngineError
 from minisgl.core.errors import one_line
+from minisgl.parent_death import parent_death_hook
 
 # Each optional property that may come next takes about four items, and the defaults run out in mid-reply.
 PARSER_LIMITS = LLParserLimits(max_items_in_row=2**15, step_max_items=2**19, verbose_errors=False)
@@ -33,7 +33,6 @@ _MEMORY_BYTES = 2**29
 _STACK_BYTES = 2**21  # what the threads that compute masks have, and less than the compiling ones
 _ANSWER_SECONDS = 30  # far above any limit on CPU time, so only a stuck process reaches it
 _ATTEMPTS = 2
-_PR_SET_PDEATHSIG = 1
 
 
 class Verdict(Enum):
@@ -139,9 +138,8 @@ def _compile_and_exit(tokenizer: LLTokenizer, source: str) -> NoReturn:
 
 
 def _end_with_parent() -> None:
-    """Have Linux kill this process when its parent ends: a busy or stopped one would not notice."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if hook := parent_death_hook(signal.SIGKILL):
+        hook()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that they never 
 _LAST_REPLY_SECONDS = 2
 _STALLED_READER_SECONDS = 120
 # While a thread parses a body, the event loop waits this long for the GIL after each system call.
-_SWITCH_SECONDS = 0.0005
+_EVENT_LOOP_GIL_WAIT_SECONDS = 0.0005
 
 
 class _Server(uvicorn.Server):
@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
 
 def serve(config: Config) -> None:
     raise_file_limit()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_EVENT_LOOP_GIL_WAIT_SECONDS)
     tls = tls_settings(config)
     # The port comes first: if it is taken, that shows before a download or a load.
     with _listen(config.host, config.port) as listener:

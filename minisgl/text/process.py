@@ -35,7 +35,7 @@ from minisgl.transport import Inbox, Outbox
 
 _HEARTBEAT_SECONDS = 1
 # While a template is rendered, the detokenizer waits this long for the GIL after each system call.
-_SWITCH_SECONDS = 0.0005
+_DETOKENIZER_GIL_WAIT_SECONDS = 0.0005
 _WORK = msgspec.msgpack.Decoder(Submission | Query)
 
 
@@ -43,7 +43,7 @@ def main(orders: Orders) -> None:
     tokenizer = load_tokenizer(orders.checkpoint, orders.socket_folder)
     encoder, detokenizer = Encoder(tokenizer, orders.config, orders.checkpoint), Detokenizer(tokenizer)
     gc.freeze()  # a collection that walked all of transformers would stall every stream
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_DETOKENIZER_GIL_WAIT_SECONDS)
     if orders.role == "tokenizer":
         # On a thread of its own, so that a long prompt isn't taken for a stuck process.
         threading.Thread(target=_beat_forever, args=(orders,), daemon=True).start()

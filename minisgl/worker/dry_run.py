@@ -11,9 +11,11 @@ from minisgl.worker.memory import MemoryPlan
 from minisgl.worker.model_setup import plan_models
 
 
-def plan_without_loading(config: Config, spec: ModelSpec) -> MemoryPlan:
-    """Plans for the first rank, and refuses what a start would, as far as the files on disk can tell."""
-    checkpoint = find_on_disk(config)
+def plan_without_loading(config: Config, spec: ModelSpec, checkpoint: Checkpoint | None = None) -> MemoryPlan:
+    """Plans for the first rank, and refuses what a start would, as far as the files on disk can tell.
+
+    `checkpoint` is what `find_on_disk` found. Without one, the plan is from the config alone.
+    """
     models = [_with_headers(config, spec, checkpoint)]
     if of_draft := draft_config(config):
         with blaming_the_draft():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minisgl import LLM, SamplingParams, StartupError
-from minisgl.checkpoint.checkpoint import read_spec
+from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.cli import parse_flags
 from minisgl.core.messages import Request
 from minisgl.scheduler.sequence import Lease, Sequence
@@ -138,7 +138,7 @@ def test_a_draft_proposes_only_once_it_has_caught_up(tiny_llama):
 def test_the_plan_counts_the_draft(tiny_llama, draft):
     def plan(*flags):
         config = parse_flags([str(tiny_llama), "--dry-run", "--num-pages", "1024", *map(str, flags)])
-        return plan_without_loading(config, read_spec(config)).parts
+        return plan_without_loading(config, read_spec(config), find_on_disk(config)).parts
 
     alone, both = plan(), plan("--speculative-algorithm", "draft", "--speculative-draft-model-path", draft)
     assert 0 < both["draft"] < both["weights"] == alone["weights"]

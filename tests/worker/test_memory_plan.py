@@ -11,7 +11,7 @@ import safetensors.torch
 from benchmarks.large_models import config_of
 from benchmarks.shapes import SHAPES, hf_config
 from minisgl import LLM, StartupError
-from minisgl.checkpoint.checkpoint import read_spec
+from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.cli import parse_flags
 from minisgl.config import Config
 from minisgl.dry_run import dry_run
@@ -30,7 +30,7 @@ def only_a_config(tmp_path):
 
 def plan(folder, flags):
     config = parse_flags([str(folder), "--dry-run", *flags.split()])
-    return plan_without_loading(config, read_spec(config))
+    return plan_without_loading(config, read_spec(config), find_on_disk(config))
 
 
 def test_the_command_prints_a_table(only_a_config):

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
-from minisgl.core.messages import Chat
+from minisgl.core.messages import SYSTEM_ROLES, Chat
 from minisgl.core.tools import Tool
 from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
 from minisgl.text.templates.past_reasoning import ThinkingStyle, with_plain_content, with_reasoning_fields
@@ -154,7 +154,7 @@ def _without_billing_header(messages: list[dict[str, Any]]) -> Iterator[dict[str
     """
     for message in messages:
         content = message["content"]
-        if message["role"] not in ("system", "developer") or not (content and isinstance(content, str)):
+        if message["role"] not in SYSTEM_ROLES or not (content and isinstance(content, str)):
             yield message
         elif rest := _BILLING_HEADER.sub("", content):
             yield message | {"content": rest}
@@ -165,7 +165,7 @@ def _without_developer(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any
 
     Adjacent ones are merged, since templates refuse or drop a second system message.
     """
-    for _, group in itertools.groupby(messages, lambda one: one["role"] in ("system", "developer")):
+    for _, group in itertools.groupby(messages, lambda one: one["role"] in SYSTEM_ROLES):
         run = list(group)
         if any(one["role"] == "developer" for one in run):
             yield run[0] | {"role": "system", "content": joined([one["content"] for one in run])}

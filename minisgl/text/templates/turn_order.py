@@ -10,11 +10,12 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from minisgl.core.messages import SYSTEM_ROLES
+
 Message = dict[str, Any]
 # The role before a message (None at the start), and its own.
 Pair = tuple[str | None, str]
 
-_INSTRUCTING = ("system", "developer")
 _EARLIER, _LATER = "made_up_earlier_text", "made_up_later_text"
 _MARKS = re.compile(f"{_EARLIER}|{_LATER}")
 
@@ -32,7 +33,7 @@ class TurnOrder:
             wanted = _MARKS.findall(str(messages))
             return all(_MARKS.findall(render(one) or "") == wanted for one in (messages, longer))
 
-        instructing = [role for role in _INSTRUCTING if role in roles]
+        instructing = [role for role in SYSTEM_ROLES if role in roles]
         pairs: list[Pair] = [*itertools.product([None, "user", "assistant", *roles], instructing)]
         pairs += [(before, "user") for before in ("user", "tool") if before in ("user", *roles)]
         self.misplaced = frozenset(
@@ -62,7 +63,7 @@ def _arranged(messages: list[Message], misplaced: Collection[Pair]) -> list[Mess
         if (before, role) not in misplaced:
             turns.append((message, [content]))
             continue
-        if role in _INSTRUCTING and before not in _INSTRUCTING:
+        if role in SYSTEM_ROLES and before not in SYSTEM_ROLES:
             content = joined(["<system>", content, "</system>"], "\n")
         # After a result it is no new user turn, at which templates drop the reasoning of earlier replies.
         if before in (None, "assistant"):

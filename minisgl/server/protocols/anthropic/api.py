@@ -1,7 +1,5 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens: the routes, and their request bodies."""
 
-import functools
-import logging
 from collections.abc import Container, Iterator
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -18,11 +16,10 @@ from minisgl.server.protocols.anthropic.format import AnthropicFormat
 from minisgl.server.protocols.anthropic.input import Turn, chat_messages, clear_thinking
 from minisgl.server.protocols.anthropic.tools import ToolChoice, Toolset
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
+from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply, TokenizerReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
 from minisgl.server.protocols.common.synonyms import with_our_names
-
-logger = logging.getLogger(__name__)
 
 _CLEAR_THINKING = "clear_thinking_20251015"
 _UNSUPPORTED = MappingProxyType(
@@ -143,9 +140,7 @@ def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1/messages")
     model_name = client.model_name
 
-    @functools.cache  # once for each, since an agent sends the same tools with every request
-    def log_left_out(what: str) -> None:
-        logger.warning("Requests ask for %s, which this server leaves out", what)
+    log_left_out = left_out_logger()
 
     def submission_of(body: MessagesBody, defaults: dict[str, Any]) -> Submission:
         tools = Toolset(body.tools)

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -20,6 +19,7 @@ from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
+from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
 from minisgl.server.protocols.common.synonyms import with_our_names
@@ -29,8 +29,6 @@ from minisgl.server.protocols.responses.input import Item, messages_of
 from minisgl.server.protocols.responses.store import ResponseStore
 from minisgl.server.protocols.responses.tools import Toolset, is_hosted
 from minisgl.server.protocols.responses.truncation import truncated
-
-logger = logging.getLogger(__name__)
 
 UNSUPPORTED = MappingProxyType(
     {
@@ -164,16 +162,14 @@ def routes(client: EngineClient) -> APIRouter:
     store = ResponseStore(client.config.response_store_mib * 2**20)
     loading = asyncio.Semaphore(2)  # bounds the memory that is not reserved yet, and lets short ones pass
 
-    @functools.cache  # once for each, since an agent sends the same tools with every request
-    def log_left_out(kind: str) -> None:
-        logger.warning("Requests offer the hosted tool %s, which can't run here and is left out", kind)
+    log_left_out = left_out_logger()
 
     def read(body: ResponsesBody) -> tuple[Submission, ResponsesFormat, int]:
         """Return the submission, its response format, and the whole conversation's size in bytes."""
         items, tools = store.recall(body.previous_response_id, body.items), Toolset()
         submission = body.submission(items, tools, client.sampling_defaults)
         for kind in tools.left_out:
-            log_left_out(kind)
+            log_left_out(f"the hosted tool {kind}")
         settings = {field: getattr(body, field) for field in _ECHOED} | {
             "model": client.model_name,
             "tools": [tool for tool in body.tools if not is_hosted(tool)],

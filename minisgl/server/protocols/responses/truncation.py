@@ -6,11 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from minisgl.core.errors import PromptTooLongError
-from minisgl.core.messages import Chat, Submission
+from minisgl.core.messages import SYSTEM_ROLES, Chat, Submission
 from minisgl.core.queries import Tokenize
 from minisgl.server.engine_client.client import EngineClient
-
-_INSTRUCTING = ("system", "developer")
 
 
 async def truncated(client: EngineClient, submission: Submission) -> Submission:
@@ -57,7 +55,7 @@ def _droppable_groups(messages: list[dict[str, Any]]) -> list[list[int]]:
     last_reply = max((place for place, role in enumerate(roles) if role == "assistant"), default=-1)
     groups: list[list[int]] = []
     for place, role in enumerate(roles[: max(question, last_reply, 0)]):
-        if role in _INSTRUCTING or place == question:
+        if role in SYSTEM_ROLES or place == question:
             continue
         if not groups or role == ("user" if place < question else "assistant"):
             groups.append([])
