@@ -1,6 +1,6 @@
 """Starts and stops child processes (`Child`), and runs a child's main function (`run_as_child`).
 
-Parent and child share a socket pair, the `lifeline`. The child reads its start-up arguments from it, and
+Parent and child share a socket pair. The child reads its start-up arguments from it, and
 writes its error message to it if it fails. Each side sees it close as soon as the other dies, for any reason.
 """
 
@@ -28,7 +28,7 @@ from minisgl.parent_death import parent_death_hook
 _REFUSED_TO_START, _GAVE_UP = 2, 3
 
 
-class Orders(msgspec.Struct):
+class ChildArgs(msgspec.Struct):
     """A child process's start-up arguments."""
 
     role: str
@@ -46,26 +46,26 @@ class Orders(msgspec.Struct):
 class Child:
     """The parent's handle on a child process, which runs `python -m module`."""
 
-    def __init__(self, module: str, orders: Orders) -> None:
-        self.name = f"{orders.role} process" + (f" of rank {orders.index}" if orders.is_one_of_ranks else "")
-        self.leads_group = orders.leads_group
-        self.lifeline, theirs = socket.socketpair()
+    def __init__(self, module: str, args: ChildArgs) -> None:
+        self.name = f"{args.role} process" + (f" of rank {args.index}" if args.is_one_of_ranks else "")
+        self.leads_group = args.leads_group
+        self.connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, orders.role],  # the role is only there for `ps`
+                [sys.executable, "-P", "-m", module, args.role],  # the role is only there for `ps`
                 stdin=theirs.fileno(),
                 stdout=2,  # standard output belongs to the parent's user
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 # Ctrl-C goes to the parent alone, which decides what it means.
-                start_new_session=orders.leads_group,
-                preexec_fn=_tie_to_parent(orders),
+                start_new_session=args.leads_group,
+                preexec_fn=_tie_to_parent(args),
             )
-        self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
+        self.connection.sendall(msgspec.json.encode(args) + b"\n")
 
     def cause_of_death(self) -> StartupError | EngineError:
-        """Wait for the child to exit, and return the error to report. Call it once `lifeline` is readable."""
+        """Wait for the child to exit, and return its error. Call it once `connection` is readable."""
         try:
-            message = self.lifeline.recv(4096).decode(errors="replace")
+            message = self.connection.recv(4096).decode(errors="replace")
         except ConnectionResetError:  # it died before it had read its arguments
             message = ""
         status = self.process.wait()
@@ -77,17 +77,17 @@ class Child:
         return EngineError(f"the {self.name} died: {message or how}")
 
 
-def _tie_to_parent(orders: Orders) -> Callable[[], object] | None:
+def _tie_to_parent(args: ChildArgs) -> Callable[[], object] | None:
     """Return a `preexec_fn` that has Linux signal the child when its parent dies (PR_SET_PDEATHSIG).
 
-    The lifeline alone is not enough, because a child that was suspended (SIGSTOP) can't watch it.
+    The socket alone is not enough, because a child that was suspended (SIGSTOP) can't watch it.
     """
     # Not for the ranks of an `LLM` or for Ray's driver: Linux sends the signal when the thread that started
     # the child ends, and theirs may end before the process does.
-    if orders.role in ("worker", "ray") and orders.leads_group:
+    if args.role in ("worker", "ray") and args.leads_group:
         return None
     # The detokenizer is resumed rather than killed, so that it can remove the socket folder before it exits.
-    return parent_death_hook(signal.SIGCONT if orders.role == "detokenizer" else signal.SIGKILL)
+    return parent_death_hook(signal.SIGCONT if args.role == "detokenizer" else signal.SIGKILL)
 
 
 def describe(children: list[Child]) -> str:
@@ -103,41 +103,41 @@ def stop_children(children: list[Child]) -> None:
                 os.killpg(child.process.pid, signal.SIGKILL)
     for child in children:
         child.process.wait()
-        child.lifeline.close()
+        child.connection.close()
 
 
-def run_as_child(main: Callable[[Orders], None]) -> NoReturn:
+def run_as_child(main: Callable[[ChildArgs], None]) -> NoReturn:
     """Run `main` in a child process. Exits if any thread raises, or if the parent dies."""
-    lifeline = socket.socket(fileno=os.dup(0))
-    orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Orders)
-    start_logging(orders.config.log_level)
+    parent = socket.socket(fileno=os.dup(0))
+    args = msgspec.json.decode(parent.makefile("rb").readline(), type=ChildArgs)
+    start_logging(args.config.log_level)
     sys.stdout = sys.stderr  # stray prints go to the log
 
     def die(error: BaseException | None) -> NoReturn:
         try:
             if isinstance(error, StartupError | EngineError):
-                lifeline.sendall(str(error).encode(errors="replace"))
+                parent.sendall(str(error).encode(errors="replace"))
             elif error:
                 traceback.print_exception(error)
-                lifeline.sendall(f"{type(error).__name__}: {one_line(error)}".encode(errors="replace"))
+                parent.sendall(f"{type(error).__name__}: {one_line(error)}".encode(errors="replace"))
         finally:
             statuses: dict[type, int] = {StartupError: _REFUSED_TO_START, EngineError: _GAVE_UP}
             os._exit(statuses.get(type(error), 1))
 
     def follow_parent() -> None:
         try:
-            lifeline.recv(1)
+            parent.recv(1)
         finally:
             for _ in range(3):  # a process that is still starting may add its socket meanwhile
-                shutil.rmtree(orders.socket_folder, ignore_errors=True)
-            if orders.leads_group:
+                shutil.rmtree(args.socket_folder, ignore_errors=True)
+            if args.leads_group:
                 os.killpg(0, signal.SIGKILL)  # our own children may be stuck
             die(None)
 
     threading.excepthook = lambda failure: die(failure.exc_value)
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
-        main(orders)
+        main(args)
     except BaseException as error:
         die(error)
     die(None)

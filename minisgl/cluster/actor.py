@@ -9,7 +9,7 @@ import ray
 from msgspec.structs import replace
 
 from minisgl.checkpoint.identity import identify
-from minisgl.child import Orders
+from minisgl.child import ChildArgs
 from minisgl.console import start_logging
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint
@@ -27,22 +27,22 @@ class RankLocation(NamedTuple):
 
 
 class Rank:
-    def prepare(self, orders: Orders, keys: KeyPair) -> RankLocation:
+    def prepare(self, args: ChildArgs, keys: KeyPair) -> RankLocation:
         """Check this node's model files and open the rank's ports, so that errors come before the slow
         loading.
         """
         host = ray.util.get_node_ip_address()
-        checkpoint = on_this_node(orders.checkpoint, "--model-path", host)
-        orders = replace(orders, checkpoint=checkpoint)
-        self.orders, self.interface, self.network = orders, _interface_of(host), Network(host, keys)
+        checkpoint = on_this_node(args.checkpoint, "--model-path", host)
+        args = replace(args, checkpoint=checkpoint)
+        self.args, self.interface, self.network = args, _interface_of(host), Network(host, keys)
         self.listener, store_port = None, 0
-        if orders.index == 0 and orders.is_one_of_ranks:
+        if args.index == 0 and args.is_one_of_ranks:
             listener = socket.create_server(
                 (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
             )
             store_port, self.listener = listener.getsockname()[1], listener.detach()
         gpu = ",".join(map(str, ray.get_gpu_ids()))
-        return RankLocation(host, os.getpid(), gpu, self.network.listen(f"worker-{orders.index}"), store_port)
+        return RankLocation(host, os.getpid(), gpu, self.network.listen(f"worker-{args.index}"), store_port)
 
     def run(
         self, locations: list[RankLocation], addresses: dict[str, str], variables: dict[str, str]
@@ -53,16 +53,16 @@ class Rank:
         # Ray sets this to the actor's one CPU. Torch reads it on import, so torch is imported only below.
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update(variables)
-        location = locations[self.orders.index]
+        location = locations[self.args.index]
         if location.gpu:
             take_gpu(location, locations)
-        from minisgl.distributed.rendezvous import Meeting
+        from minisgl.distributed.rendezvous import TcpRendezvous
         from minisgl.worker.process import run_rank
 
-        start_logging(self.orders.config.log_level)
+        start_logging(self.args.config.log_level)
         self.network.addresses = addresses
-        meeting = Meeting(locations[0].host, locations[0].store_port, self.interface, self.listener)
-        run_rank(self.orders, self.network, meeting, sum(other.host == location.host for other in locations))
+        rendezvous = TcpRendezvous(locations[0].host, locations[0].store_port, self.interface, self.listener)
+        run_rank(self.args, self.network, rendezvous, sum(other.host == location.host for other in locations))
 
 
 def take_gpu(location: RankLocation, locations: list[RankLocation]) -> None:

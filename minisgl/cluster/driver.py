@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
 from minisgl.checkpoint.identity import check_unchanged
-from minisgl.child import Orders, run_as_child
+from minisgl.child import ChildArgs, run_as_child
 from minisgl.cluster.actor import Rank, RankLocation
 from minisgl.cluster.connection import connect
 from minisgl.cluster.placement import choose_device_kind, place
@@ -27,20 +27,20 @@ from minisgl.transport import KeyPair, Network, relay
 logger = logging.getLogger("minisgl.cluster")  # __name__ is __main__ here
 
 
-def main(orders: Orders) -> None:
-    folder = orders.socket_folder
-    variables = connect(orders.config.tensor_parallel_size, folder)
-    config = dataclasses.replace(orders.config, device=choose_device_kind(orders.config))
+def main(args: ChildArgs) -> None:
+    folder = args.socket_folder
+    variables = connect(args.config.tensor_parallel_size, folder)
+    config = dataclasses.replace(args.config, device=choose_device_kind(args.config))
     network = Network(ray.util.get_node_ip_address(), KeyPair.make())
     actors = place(Rank, config)
     locations: list[RankLocation] = _results(
         [
-            actor.prepare.remote(replace(orders, role="worker", index=rank, config=config), network.keys)
+            actor.prepare.remote(replace(args, role="worker", index=rank, config=config), network.keys)
             for rank, actor in enumerate(actors)
         ]
     )
     # Modification times can be compared only on this node. Do it last, to catch any change up to now.
-    for checkpoint in filter(None, (orders.checkpoint, orders.checkpoint.draft)):
+    for checkpoint in filter(None, (args.checkpoint, args.checkpoint.draft)):
         check_unchanged(checkpoint)
     for rank, location in enumerate(locations):
         logger.info("Rank %d is process %d on %s", rank, location.pid, location.host)

@@ -11,5 +11,5 @@ class Logprob(Struct, array_like=True, gc=False):
     top_ids: list[int] = []  # the likeliest tokens in its place, best first
     top_logprobs: list[float] = []
     # The detokenizer adds these.
-    spelling: bytes = b""
-    top_spellings: list[bytes] = []
+    token_bytes: bytes = b""
+    top_bytes: list[bytes] = []

@@ -1,4 +1,4 @@
-"""How a worker process finds the other ranks: through a file in a private folder, or at a `Meeting`."""
+"""How a worker process finds the other ranks: through a file in a private folder, or at a TCP address."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ from minisgl.distributed.nccl import NcclCollectives
 RENDEZVOUS_SECONDS = 180
 
 
-class Meeting(NamedTuple):
+class TcpRendezvous(NamedTuple):
     """For ranks on several machines: where rank 0 keeps the store."""
 
     host: str
@@ -31,7 +31,7 @@ def join_group(
     config: Config,
     rank: int,
     device: torch.device,
-    meeting: str | Meeting,
+    rendezvous: str | TcpRendezvous,
     seconds: float = RENDEZVOUS_SECONDS,
 ) -> Group:
     """Connect to the other ranks. Call it once in a process: it sets the environment and torch's group."""
@@ -41,7 +41,7 @@ def join_group(
 
     def join() -> None:
         try:
-            joined.set_result(_connect(config, rank, device, meeting))
+            joined.set_result(_connect(config, rank, device, rendezvous))
         except Exception as error:
             joined.set_exception(error)
 
@@ -56,15 +56,17 @@ def join_group(
         ) from None
 
 
-def _connect(config: Config, rank: int, device: torch.device, meeting: str | Meeting) -> Group:
+def _connect(config: Config, rank: int, device: torch.device, rendezvous: str | TcpRendezvous) -> Group:
     size, on_gpu = config.tensor_parallel_size, device.type == "cuda"
     store: dist.Store
-    if isinstance(meeting, Meeting):
-        interface = meeting.interface
-        store = dist.TCPStore(meeting.host, meeting.port, size, rank == 0, master_listen_fd=meeting.listener)
+    if isinstance(rendezvous, TcpRendezvous):
+        interface = rendezvous.interface
+        store = dist.TCPStore(
+            rendezvous.host, rendezvous.port, size, rank == 0, master_listen_fd=rendezvous.listener
+        )
     else:
         interface = socket.if_indextoname(1)  # loopback
-        store = dist.FileStore(os.path.join(meeting, "ranks"), size)
+        store = dist.FileStore(os.path.join(rendezvous, "ranks"), size)
     # Without the "=", NCCL takes the name for a prefix. Its diagnostics service would listen on a fixed port.
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}", NCCL_RAS_ENABLE="0")
     if on_gpu:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 
-from minisgl.child import Orders, run_as_child
+from minisgl.child import ChildArgs, run_as_child
 from minisgl.console import waiting_for
 from minisgl.core import EngineError, SamplingParams, StartupError
 from minisgl.core.messages import (
@@ -33,8 +33,8 @@ _PROBE_TOKENS = 4  # in the prompt, and in the output, of the request that tests
 
 
 class SchedulerProcess:
-    def __init__(self, orders: Orders) -> None:
-        self.config, self.checkpoint, self.folder = orders.config, orders.checkpoint, orders.socket_folder
+    def __init__(self, args: ChildArgs) -> None:
+        self.config, self.checkpoint, self.folder = args.config, args.checkpoint, args.socket_folder
         self.inbox = Inbox(self.folder, "scheduler", list[Choices | Abort | FlushCache])
         self.detokenizer, self.frontend = Outbox(self.folder, "detokenizer"), Outbox(self.folder, "frontend")
         launched = time.monotonic()
@@ -142,4 +142,4 @@ class SchedulerProcess:
 
 
 if __name__ == "__main__":
-    run_as_child(lambda orders: SchedulerProcess(orders).run())
+    run_as_child(lambda args: SchedulerProcess(args).run())

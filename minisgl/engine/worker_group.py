@@ -42,8 +42,8 @@ class WorkerGroup:
                 closing(Inbox(folder, "results", WorkersReady | StepResult | Marker))
             )
             self.close = cleanup.pop_all().close
-        self._lifelines = {child.lifeline.fileno(): child for child in self.children}
-        self._watch = Watch([self._results, *([inbox] if inbox else []), *self._lifelines])
+        self._child_of_fd = {child.connection.fileno(): child for child in self.children}
+        self._watch = Watch([self._results, *([inbox] if inbox else []), *self._child_of_fd])
         self._has_message = self._spins = False
         self._num_in_flight = 0
         self._marker_ids = itertools.count()
@@ -53,7 +53,7 @@ class WorkerGroup:
         readable = self._watch.readable(0 if self._spins and seconds is not None else seconds)
         for source in readable:
             if isinstance(source, int):
-                raise self._lifelines[source].cause_of_death()
+                raise self._child_of_fd[source].cause_of_death()
         self._has_message = self._results in readable
         return self._has_message
 

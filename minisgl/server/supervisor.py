@@ -7,7 +7,7 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 
-from minisgl.child import Child, Orders, describe, stop_children
+from minisgl.child import Child, ChildArgs, describe, stop_children
 from minisgl.config import Config
 from minisgl.console import waiting_for
 from minisgl.core.model_spec import Checkpoint
@@ -34,7 +34,7 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
             client.stop(str(error))
 
     def on_child_exit(child: Child) -> None:
-        loop.remove_reader(child.lifeline)
+        loop.remove_reader(child.connection)
         fail(child.cause_of_death())
 
     async def keep_running(job: Callable[[], Awaitable[None]]) -> None:
@@ -70,10 +70,10 @@ async def running_engine(config: Config, checkpoint: Checkpoint) -> AsyncIterato
             ("scheduler", "minisgl.engine.process", 1),
         ):
             for index in range(count):
-                children.append(child := Child(module, Orders(role, index, config, checkpoint, folder)))
+                children.append(child := Child(module, ChildArgs(role, index, config, checkpoint, folder)))
                 client.children.append((role, child.process.pid))
-                loop.add_reader(child.lifeline, on_child_exit, child)
-                cleanup.callback(loop.remove_reader, child.lifeline)
+                loop.add_reader(child.connection, on_child_exit, child)
+                cleanup.callback(loop.remove_reader, child.connection)
         for job in (client.receive_forever, client.watch_forever, report_slow_start):
             cleanup.callback(asyncio.create_task(keep_running(job)).cancel)
         yield client

@@ -84,7 +84,7 @@ class _TextStream:
             output.logprobs = self._with_bytes(event.logprobs[: len(output.token_ids)])
             for entry in output.logprobs:
                 if entry.token_id in self.hidden_ids and entry.token_id != output.matched_stop:
-                    entry.spelling = b""  # so that the spellings add up to the text
+                    entry.token_bytes = b""  # so that the tokens' bytes add up to the text
         if event.prompt_logprobs:
             output.prompt_logprobs = self._with_bytes(event.prompt_logprobs)
         return output
@@ -92,8 +92,8 @@ class _TextStream:
     def _with_bytes(self, logprobs: list[Logprob]) -> list[Logprob]:
         """Add each token's bytes to its logprob entry."""
         for entry in logprobs:
-            entry.spelling = self.token_bytes[entry.token_id]
-            entry.top_spellings = [self.token_bytes[token] for token in entry.top_ids]
+            entry.token_bytes = self.token_bytes[entry.token_id]
+            entry.top_bytes = [self.token_bytes[token] for token in entry.top_ids]
         return logprobs
 
     def _decode(self, event: TokenOutput) -> TextOutput:

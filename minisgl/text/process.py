@@ -8,7 +8,7 @@ from contextlib import closing
 
 import msgspec
 
-from minisgl.child import Orders
+from minisgl.child import ChildArgs
 from minisgl.core import RequestError
 from minisgl.core.messages import (
     MAX_COPIED_BYTES,
@@ -39,27 +39,27 @@ _DETOKENIZER_GIL_WAIT_SECONDS = 0.0005
 _WORK = msgspec.msgpack.Decoder(Submission | Query)
 
 
-def main(orders: Orders) -> None:
-    tokenizer = load_tokenizer(orders.checkpoint, orders.socket_folder)
-    encoder, detokenizer = Encoder(tokenizer, orders.config, orders.checkpoint), Detokenizer(tokenizer)
+def main(args: ChildArgs) -> None:
+    tokenizer = load_tokenizer(args.checkpoint, args.socket_folder)
+    encoder, detokenizer = Encoder(tokenizer, args.config, args.checkpoint), Detokenizer(tokenizer)
     gc.freeze()  # a collection that walked all of transformers would stall every stream
     sys.setswitchinterval(_DETOKENIZER_GIL_WAIT_SECONDS)
-    if orders.role == "tokenizer":
+    if args.role == "tokenizer":
         # On a thread of its own, so that a long prompt isn't taken for a stuck process.
-        threading.Thread(target=_beat_forever, args=(orders,), daemon=True).start()
-        _encode_forever(encoder, orders)
-    (to_scheduler := Outbox(orders.socket_folder, "vocabulary")).send(encoder.vocabulary())
-    if not orders.config.num_tokenizer:
+        threading.Thread(target=_beat_forever, args=(args,), daemon=True).start()
+        _encode_forever(encoder, args)
+    (to_scheduler := Outbox(args.socket_folder, "vocabulary")).send(encoder.vocabulary())
+    if not args.config.num_tokenizer:
         # On a thread of its own, so that a long prompt doesn't hold up the streams.
-        threading.Thread(target=_encode_forever, args=(encoder, orders), daemon=True).start()
+        threading.Thread(target=_encode_forever, args=(encoder, args), daemon=True).start()
     with closing(to_scheduler):  # closed any sooner, it would drop its message
-        _detokenize_forever(detokenizer, orders.socket_folder)
+        _detokenize_forever(detokenizer, args.socket_folder)
 
 
-def _beat_forever(orders: Orders) -> None:
-    frontend = Outbox(orders.socket_folder, "frontend")
+def _beat_forever(args: ChildArgs) -> None:
+    frontend = Outbox(args.socket_folder, "frontend")
     while True:
-        frontend.send(Heartbeat(orders.role, orders.index))
+        frontend.send(Heartbeat(args.role, args.index))
         time.sleep(_HEARTBEAT_SECONDS)
 
 
@@ -70,14 +70,14 @@ class _Ids(msgspec.Struct):
     id: int | None = None
 
 
-def _encode_forever(encoder: Encoder, orders: Orders) -> None:
-    folder = orders.socket_folder
-    inbox = Inbox(folder, f"tokenizer-{orders.index}", msgspec.Raw)
+def _encode_forever(encoder: Encoder, args: ChildArgs) -> None:
+    folder = args.socket_folder
+    inbox = Inbox(folder, f"tokenizer-{args.index}", msgspec.Raw)
     scheduler, frontend = Outbox(folder, "scheduler"), Outbox(folder, "frontend")
     frontend.send(Ready())
     while True:
         handle_work(inbox.receive(), encoder, scheduler, frontend)
-        frontend.send(TokenizerDone(orders.index))
+        frontend.send(TokenizerDone(args.index))
 
 
 def handle_work(raw: msgspec.Raw, encoder: Encoder, scheduler: Outbox, frontend: Outbox) -> None:

@@ -10,10 +10,10 @@ import time
 
 import torch
 
-from minisgl.child import Orders, run_as_child
+from minisgl.child import ChildArgs, run_as_child
 from minisgl.core.plan import Marker, Masks, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
-from minisgl.distributed.rendezvous import Meeting, join_group
+from minisgl.distributed.rendezvous import TcpRendezvous, join_group
 from minisgl.transport import Inbox, Network, Outbox
 from minisgl.worker.device import choose_device
 from minisgl.worker.worker import Worker
@@ -21,26 +21,26 @@ from minisgl.worker.worker import Worker
 _PEER_FAILURE_WAIT_SECONDS = 5
 
 
-def main(orders: Orders) -> None:
-    folder = orders.socket_folder
-    run_rank(orders, folder, folder, orders.config.tensor_parallel_size)
+def main(args: ChildArgs) -> None:
+    folder = args.socket_folder
+    run_rank(args, folder, folder, args.config.tensor_parallel_size)
 
 
-def run_rank(orders: Orders, place: str | Network, meeting: str | Meeting, ranks_here: int) -> None:
+def run_rank(args: ChildArgs, place: str | Network, rendezvous: str | TcpRendezvous, ranks_here: int) -> None:
     """Join the process group, load the model, and run steps until killed.
 
-    `place` carries the messages: a folder of Unix sockets, or TCP between machines. `meeting` is the ranks'
-    rendezvous. `ranks_here` is the number of ranks that share this machine's cores.
+    `place` carries the messages: a folder of Unix sockets, or TCP between machines. `rendezvous` is where
+    the ranks find each other. `ranks_here` is the number of ranks that share this machine's cores.
     """
-    config, rank = orders.config, orders.index
+    config, rank = args.config, args.index
     if rank:
         logging.getLogger("minisgl").setLevel(logging.ERROR)
     if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
     try:
-        device = choose_device(config, orders.checkpoint.spec, rank)
-        group = join_group(config, rank, device, meeting)
-        _serve(Worker(config, orders.checkpoint, group), place)
+        device = choose_device(config, args.checkpoint.spec, rank)
+        group = join_group(config, rank, device, rendezvous)
+        _serve(Worker(config, args.checkpoint, group), place)
     except PeerError:
         # Another rank failed. Wait, so that the parent sees that one die first and reports its error.
         time.sleep(_PEER_FAILURE_WAIT_SECONDS)

@@ -226,9 +226,9 @@ def test_a_rank_sees_the_gpus_of_its_node_and_takes_its_own(monkeypatch):
 
 
 def test_the_api_key_is_not_handed_to_ray(monkeypatch):
-    monkeypatch.setattr(launch, "Child", lambda module, orders: orders)
-    orders = launch.launch_on_ray(Config("any", executor="ray", api_key="secret"), None, "folder")
-    assert orders.config == Config("any", executor="ray")
+    monkeypatch.setattr(launch, "Child", lambda module, args: args)
+    args = launch.launch_on_ray(Config("any", executor="ray", api_key="secret"), None, "folder")
+    assert args.config == Config("any", executor="ray")
 
 
 def test_the_public_key_alone_lets_nobody_in():

@@ -14,17 +14,17 @@ WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "requir
 ONLY_ONE = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
 
 
-def said(text="", finish_reason=None, **fields):
+def text_output(text="", finish_reason=None, **fields):
     return TextOutput(0, text, [97], finish_reason, CACHED_TOKENS, **fields)
 
 
 THINKS_AND_CALLS = (
-    said(reasoning="Two "),
-    said("Let ", reasoning="cities."),
-    said("me look."),
-    said(tool_calls=[ToolCall(0, "call_a", "weather", '{"city": ')]),
-    said(tool_calls=[ToolCall(0, arguments='"Oslo"}'), ToolCall(1, "call_b", "weather")]),
-    said(finish_reason="stop", tool_calls=[ToolCall(1, arguments='{"city": "Rome"}')]),
+    text_output(reasoning="Two "),
+    text_output("Let ", reasoning="cities."),
+    text_output("me look."),
+    text_output(tool_calls=[ToolCall(0, "call_a", "weather", '{"city": ')]),
+    text_output(tool_calls=[ToolCall(0, arguments='"Oslo"}'), ToolCall(1, "call_b", "weather")]),
+    text_output(finish_reason="stop", tool_calls=[ToolCall(1, arguments='{"city": "Rome"}')]),
 )
 
 

@@ -34,10 +34,12 @@ class TekkenChat:
             chat, knows_developer=False, style="parts" if self.has_think_tokens else "<think>"
         )
         # It refuses an empty reply, which a client sends back when the model got no further than reasoning.
-        said = [one for one in plain if one["role"] != "assistant" or one["content"] or "tool_calls" in one]
-        continues = chat.continue_final_message and (bool(said) and said[-1] is plain[-1])
+        not_empty = [
+            one for one in plain if one["role"] != "assistant" or one["content"] or "tool_calls" in one
+        ]
+        continues = chat.continue_final_message and (bool(not_empty) and not_empty[-1] is plain[-1])
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else None
-        return self._encode(self.order.arrange(said), tools, continues)
+        return self._encode(self.order.arrange(not_empty), tools, continues)
 
     def _try(self, messages: list[dict[str, Any]]) -> str | None:
         """Render a probe conversation, or return None if it is refused."""

@@ -65,8 +65,8 @@ def as_plain_text(
         if last_role != "tool" or role not in ("tool", "user"):
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             turns.append(({"role": "user"} if role == "tool" else rest, []))
-        said = f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content
-        turns[-1][1].extend([said, *(_spelled(call["function"]) for call in message.get("tool_calls", ()))])
+        body = f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content
+        turns[-1][1].extend([body, *(_call_text(call["function"]) for call in message.get("tool_calls", ()))])
         last_role = role
     plain = [message | {"content": "\n".join(filter(None, parts))} for message, parts in turns]
     if not tools:
@@ -106,5 +106,5 @@ def _short_id(given: Any) -> str:
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
-def _spelled(function: dict[str, Any]) -> str:
+def _call_text(function: dict[str, Any]) -> str:
     return f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"

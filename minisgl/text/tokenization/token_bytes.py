@@ -30,10 +30,10 @@ class TokenBytes(dict[int, bytes]):
         self.anchor_length = len(self._decode(self.anchor))
 
     def __missing__(self, token_id: int) -> bytes:
-        self[token_id] = spelled = self._spell(token_id)
-        return spelled
+        self[token_id] = found = self._bytes_of(token_id)
+        return found
 
-    def _spell(self, token_id: int) -> bytes:
+    def _bytes_of(self, token_id: int) -> bytes:
         name = self._name(token_id)
         if name is None:  # a model's vocabulary is often padded beyond its tokenizer's
             return b""

@@ -165,7 +165,7 @@ def test_the_logprobs_of_outputs_are_bounded(context, max_tokens, granted):
     run(scenario)
 
 
-MANY = [Logprob(97, -1.0, spelling=b"a")] * 1000
+MANY = [Logprob(97, -1.0, token_bytes=b"a")] * 1000
 ECHOED = {"prompt": "Hi", "logprobs": 0, "echo": True}
 GENERATED = {"text": "Hi", "return_logprob": True, "logprob_start_len": 0}
 
@@ -180,12 +180,12 @@ GENERATED = {"text": "Hi", "return_logprob": True, "logprob_start_len": 0}
         ("/v1/responses", {"input": "Hi", "top_logprobs": 1}, None),
     ],
 )
-def test_many_logprobs_are_not_spelled_on_the_event_loop(monkeypatch, route, body, prompt_logprobs, stream):
+def test_many_logprobs_are_not_formatted_on_the_event_loop(monkeypatch, route, body, prompt_logprobs, stream):
     threads, name = [], logprob_shapes._name
 
-    def noting_name(spelling):
+    def noting_name(token_bytes):
         threads.append(threading.current_thread())
-        return name(spelling)
+        return name(token_bytes)
 
     async def scenario(engine):
         response = asyncio.create_task(engine.http.post(route, json=body | {"stream": stream}))
@@ -197,7 +197,7 @@ def test_many_logprobs_are_not_spelled_on_the_event_loop(monkeypatch, route, bod
 
     monkeypatch.setattr(logprob_shapes, "_name", noting_name)
     run(scenario)
-    # A stream spells each new token there, as its own name and as its only alternative's.
+    # A stream formats each new token there, as its own name and as its only alternative's.
     assert threads.count(threading.main_thread()) <= (2 * 300 if stream else 0) < len(threads)
 
 

@@ -80,16 +80,16 @@ class _WhileConnected(Response, ABC):
 
 
 class TokenizerReply(_WhileConnected):
-    """Answers a request with a tokenizer query. `spell` builds the body from the query's result."""
+    """Answers a request with a tokenizer query. `to_body` builds the body from the query's result."""
 
-    def __init__(self, client: EngineClient, question: Question, spell: Callable[[Any], Any]) -> None:
+    def __init__(self, client: EngineClient, question: Question, to_body: Callable[[Any], Any]) -> None:
         super().__init__()
         self.client = client
         self.question = question
-        self.spell = spell
+        self.to_body = to_body
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = msgspec.json.encode(self.spell(await self.client.ask(self.question)))
+        body = msgspec.json.encode(self.to_body(await self.client.ask(self.question)))
         await Response(body, media_type="application/json")(scope, receive, send)
 
 
@@ -117,7 +117,7 @@ class Reply(_WhileConnected):
                 await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _whole(self, choices: list[Completion]) -> Any:
-        if _is_slow_to_spell(choices):
+        if _is_slow_to_format(choices):
             return await asyncio.to_thread(self.wire.whole, choices)
         return self.wire.whole(choices)
 
@@ -146,14 +146,14 @@ class Reply(_WhileConnected):
         try:
             async for updates in generation.updates():
                 for index, output in updates:
-                    await write(self.wire.update(choices, index, output), _is_slow_to_spell([output]))
+                    await write(self.wire.update(choices, index, output), _is_slow_to_format([output]))
                 await flush()
-            await write(self._last_events(choices, None), _is_slow_to_spell(choices))
+            await write(self._last_events(choices, None), _is_slow_to_format(choices))
         except Exception as error:
             if not isinstance(error, EngineError | RequestError):
                 logger.exception("A request has failed while its stream was written")
                 generation.fail(InternalError())
-            await write(self._last_events(choices, error), _is_slow_to_spell(choices))
+            await write(self._last_events(choices, error), _is_slow_to_format(choices))
         await flush(more=False)
 
     def _last_events(self, choices: list[Completion], error: Exception | None) -> Iterable[Event]:
@@ -179,6 +179,6 @@ class NamedEventReply(Reply):
         return f"event: {event['type']}\n".encode() + super()._frame(event)
 
 
-def _is_slow_to_spell(said: Iterable[Completion | TextOutput]) -> bool:
+def _is_slow_to_format(outputs: Iterable[Completion | TextOutput]) -> bool:
     """Whether there are so many logprobs that formatting them needs a thread, or would stall streams."""
-    return sum(len(one.logprobs or ()) + len(one.prompt_logprobs or ()) for one in said) > _QUICK_LOGPROBS
+    return sum(len(one.logprobs or ()) + len(one.prompt_logprobs or ()) for one in outputs) > _QUICK_LOGPROBS

@@ -65,14 +65,14 @@ class _Format(ABC):
         self, choice: Completion, index: int, output: TextOutput, is_first: bool
     ) -> Iterator[dict[str, Any]]: ...
 
-    def _token_ids(self, said: Completion | TextOutput) -> dict[str, Any]:
-        return {"token_ids": said.token_ids} if self.asked.token_ids else {}
+    def _token_ids(self, generated: Completion | TextOutput) -> dict[str, Any]:
+        return {"token_ids": generated.token_ids} if self.asked.token_ids else {}
 
     def _prompt_ids(self, choice: Completion) -> dict[str, Any]:
         return {"prompt_token_ids": choice.prompt_ids} if self.asked.token_ids else {}
 
-    def _whole(self, spelled: list[dict[str, Any]], choices: list[Completion]) -> dict[str, Any]:
-        return self.head | {"object": self.whole_object, "choices": spelled, "usage": self._usage(choices)}
+    def _whole(self, formatted: list[dict[str, Any]], choices: list[Completion]) -> dict[str, Any]:
+        return self.head | {"object": self.whole_object, "choices": formatted, "usage": self._usage(choices)}
 
     def _chunk(self, *choices: dict[str, Any]) -> dict[str, Any]:
         return self.head | {"object": self.chunk_object, "choices": choices}
@@ -105,24 +105,32 @@ class CompletionFormat(_Format):
         )
 
     def whole(self, choices: list[Completion]) -> Any:
-        spelled = [self._spelled(index, one) | self._prompt_ids(one) for index, one in enumerate(choices)]
-        return self._whole(spelled, choices)
+        formatted = [
+            self._format_choice(index, one) | self._prompt_ids(one) for index, one in enumerate(choices)
+        ]
+        return self._whole(formatted, choices)
 
     def _chunks(
         self, choice: Completion, index: int, output: TextOutput, is_first: bool
     ) -> Iterator[dict[str, Any]]:
         has_details = self.asked.token_ids or output.logprobs or output.prompt_logprobs
         if output.text or output.finish_reason or has_details:
-            yield self._chunk(self._spelled(index, output) | (self._prompt_ids(choice) if is_first else {}))
+            yield self._chunk(
+                self._format_choice(index, output) | (self._prompt_ids(choice) if is_first else {})
+            )
 
-    def _spelled(self, index: int, said: Completion | TextOutput) -> dict[str, Any]:
-        choice = _choice(index, {"text": said.text}, said.finish_reason) | self._token_ids(said)
+    def _format_choice(self, index: int, generated: Completion | TextOutput) -> dict[str, Any]:
+        choice = _choice(index, {"text": generated.text}, generated.finish_reason) | self._token_ids(
+            generated
+        )
         if self.asked.logprobs is not None:
             # The stop token keeps its entry: lm-eval drops the last one, taking it for the generated token.
-            prompt = said.prompt_logprobs if self.asked.echo else None
-            choice["logprobs"] = self.logprobs[index].spell(prompt or [], said.logprobs or [], said.text)
-        if said.prompt_logprobs:
-            choice |= self._prompt_logprobs(said.prompt_logprobs)
+            prompt = generated.prompt_logprobs if self.asked.echo else None
+            choice["logprobs"] = self.logprobs[index].format(
+                prompt or [], generated.logprobs or [], generated.text
+            )
+        if generated.prompt_logprobs:
+            choice |= self._prompt_logprobs(generated.prompt_logprobs)
         return choice
 
 
@@ -135,14 +143,14 @@ class ChatFormat(_Format):
         self.include_reasoning = include_reasoning
 
     def whole(self, choices: list[Completion]) -> Any:
-        spelled = []
+        formatted = []
         for index, one in enumerate(choices):
             message = {"role": "assistant", "content": None if one.tool_calls else ""}
-            message |= self._said(one, [self._call(call) for call in one.tool_calls])
+            message |= self._message_fields(one, [self._call(call) for call in one.tool_calls])
             choice = _choice(index, {"message": message}, _finish_reason(one))
-            spelled.append(choice | {"logprobs": self._logprobs(one)} | self._token_ids(one))
+            formatted.append(choice | {"logprobs": self._logprobs(one)} | self._token_ids(one))
         of_prompt = self._prompt_logprobs(choices[0].prompt_logprobs) | self._prompt_ids(choices[0])
-        return self._whole(spelled, choices) | of_prompt
+        return self._whole(formatted, choices) | of_prompt
 
     def _chunks(
         self, choice: Completion, index: int, output: TextOutput, is_first: bool
@@ -153,7 +161,7 @@ class ChatFormat(_Format):
         if output.prompt_logprobs and index == 0:
             yield self._chunk(_choice(index, {"delta": {}})) | self._prompt_logprobs(output.prompt_logprobs)
         calls = [{"index": call.index} | self._call(call) for call in self._call_deltas(choice, output)]
-        if (delta := self._said(output, calls)) or output.logprobs or self.asked.token_ids:
+        if (delta := self._message_fields(output, calls)) or output.logprobs or self.asked.token_ids:
             details = {"logprobs": self._logprobs(output)} | self._token_ids(output)
             yield self._chunk(_choice(index, {"delta": delta}) | details)
         if output.finish_reason:
@@ -173,9 +181,11 @@ class ChatFormat(_Format):
         if output.finish_reason and calls and calls[-1].name in self.custom_tools:
             yield calls[-1]
 
-    def _said(self, said: Completion | TextOutput, calls: list[dict[str, Any]]) -> dict[str, Any]:
-        fields: dict[str, Any] = {"content": text} if (text := said.text) else {}
-        if self.include_reasoning and (reasoning := said.reasoning):
+    def _message_fields(
+        self, generated: Completion | TextOutput, calls: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        fields: dict[str, Any] = {"content": text} if (text := generated.text) else {}
+        if self.include_reasoning and (reasoning := generated.reasoning):
             fields["reasoning_content"] = fields["reasoning"] = reasoning  # SGLang's name, and vLLM's
         if calls:
             fields["tool_calls"] = calls
@@ -193,12 +203,12 @@ class ChatFormat(_Format):
         function = {"name": call.name, "arguments": call.arguments}
         return {"id": call.id, "type": "function", "function": function}
 
-    def _logprobs(self, said: Completion | TextOutput) -> dict[str, Any] | None:
+    def _logprobs(self, generated: Completion | TextOutput) -> dict[str, Any] | None:
         if self.asked.logprobs is None:
             return None
-        entries = said.logprobs or []
-        is_unspoken = isinstance(said.matched_stop, int) and not self.asked.stop_token
-        return chat_logprobs(entries[:-1] if is_unspoken else entries, self.asked.tokens_as_ids)
+        entries = generated.logprobs or []
+        hides_stop_token = isinstance(generated.matched_stop, int) and not self.asked.stop_token
+        return chat_logprobs(entries[:-1] if hides_stop_token else entries, self.asked.tokens_as_ids)
 
 
 def _finish_reason(choice: Completion) -> str | None:

@@ -180,9 +180,13 @@ class _SGLangFormat:
         return self._event(index, choice, choice, self.logprobs[index])
 
     def _event(
-        self, index: int, choice: Completion, said: Completion | TextOutput, spelled: dict[str, list[Any]]
+        self,
+        index: int,
+        choice: Completion,
+        generated: Completion | TextOutput,
+        formatted: dict[str, list[Any]],
     ) -> dict[str, Any]:
-        """Build one event: the text, ids and logprobs of `said`, with the whole choice's token counts."""
+        """Build one event: the text, ids and logprobs of `generated`, and the whole choice's token counts."""
         detail = (
             {"matched": choice.matched_stop}
             if choice.finish_reason == "stop"
@@ -190,32 +194,34 @@ class _SGLangFormat:
         )
         return {
             "index": index,
-            "text": said.text,
-            "output_ids": said.token_ids,
+            "text": generated.text,
+            "output_ids": generated.token_ids,
             "meta_info": {
                 "id": self.id,
                 "finish_reason": choice.finish_reason and {"type": choice.finish_reason, **detail},
                 "prompt_tokens": choice.num_prompt_tokens,
                 "completion_tokens": len(choice.token_ids),
                 "cached_tokens": choice.num_cached_tokens,
-                **(self._logprobs(said, spelled) if self.body.return_logprob else {}),
+                **(self._logprobs(generated, formatted) if self.body.return_logprob else {}),
             },
         }
 
-    def _logprobs(self, said: Completion | TextOutput, spelled: dict[str, list[Any]]) -> dict[str, Any]:
-        """Format the logprobs that `spelled` doesn't have yet, add them to it, and return it.
+    def _logprobs(
+        self, generated: Completion | TextOutput, formatted: dict[str, list[Any]]
+    ) -> dict[str, Any]:
+        """Format the logprobs that `formatted` doesn't have yet, add them to it, and return it.
 
         A cumulative stream repeats all logprobs in every event, but this way each is formatted once.
         """
         options = self.body.top_logprobs_num > 0, self.body.return_text_in_logprobs
         for side, entries, start in (
-            ("input", said.prompt_logprobs or [], max(0, self.body.logprob_start_len)),
-            ("output", said.logprobs or [], 0),
+            ("input", generated.prompt_logprobs or [], max(0, self.body.logprob_start_len)),
+            ("output", generated.logprobs or [], 0),
         ):
-            unspelled = entries[start + len(spelled[f"{side}_token_logprobs"]) :]
-            for key, values in sglang_logprobs(side, unspelled, *options).items():
-                spelled[key] += values
-        return spelled
+            unformatted = entries[start + len(formatted[f"{side}_token_logprobs"]) :]
+            for key, values in sglang_logprobs(side, unformatted, *options).items():
+                formatted[key] += values
+        return formatted
 
 
 class _IncrementalFormat(_SGLangFormat):

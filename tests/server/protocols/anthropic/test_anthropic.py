@@ -11,7 +11,7 @@ from minisgl.core.messages import Failed
 from minisgl.core.tools import Tool, ToolCall, ToolOffer
 from tests.server.calls import CHAT, HI, post
 from tests.server.engine_client.test_engine_seam import run
-from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, said
+from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, text_output
 
 anthropic = pytest.importorskip("anthropic")
 
@@ -168,7 +168,7 @@ def test_the_guards_refuse_in_anthropics_shape():
 @pytest.mark.parametrize(("param", "kind"), [(None, "api_error"), ("tools", "invalid_request_error")])
 def test_a_stream_that_fails_raises(param, kind):
     with pytest.raises(anthropic.APIStatusError) as raised:
-        played([said("a"), Failed(0, "it broke", param)], streamed=True)
+        played([text_output("a"), Failed(0, "it broke", param)], streamed=True)
     assert raised.value.body == {"type": "error", "error": {"type": kind, "message": "it broke"}}
 
 
@@ -188,7 +188,9 @@ def test_thinking_text_and_calls_are_blocks_in_turn(streamed):
 
 @whole_and_streamed
 def test_a_call_may_be_cut_off(streamed):
-    message, _ = played([said("", "length", tool_calls=[ToolCall(0, "call_a", "weather", '{"ci')])], streamed)
+    message, _ = played(
+        [text_output("", "length", tool_calls=[ToolCall(0, "call_a", "weather", '{"ci')])], streamed
+    )
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
@@ -198,15 +200,15 @@ def test_a_call_may_be_cut_off(streamed):
     ids=["not JSON", "beyond 64 bits"],
 )
 def test_odd_arguments_reach_the_client_and_come_back(written, given):
-    message, _ = played([said("", "stop", tool_calls=[ToolCall(0, "call_a", "weather", written)])])
+    message, _ = played([text_output("", "stop", tool_calls=[ToolCall(0, "call_a", "weather", written)])])
     assert (message.stop_reason, message.content[0].input) == ("tool_use", given)
     history = [*HI, {"role": "assistant", "content": message.content}]
-    _, submission = played([said("", "stop")], messages=history)
+    _, submission = played([text_output("", "stop")], messages=history)
     assert json.loads(submission.prompt.messages[1]["tool_calls"][0]["function"]["arguments"]) == given
 
 
 def test_text_amid_a_call_does_not_split_it():
-    events = [THINKS_AND_CALLS[3], said("Done", "stop", tool_calls=[ToolCall(0, arguments='"Oslo"}')])]
+    events = [THINKS_AND_CALLS[3], text_output("Done", "stop", tool_calls=[ToolCall(0, arguments='"Oslo"}')])]
     call, text = played(events, streamed=True)[0].content
     assert (call.input, text.text) == ({"city": "Oslo"}, "Done")
 
@@ -224,7 +226,7 @@ def test_blocks_go_back_in_as_chat_messages():
         {"role": "user", "content": [result | {"is_error": True}, {"type": "text", "text": "Well?"}]},
     ]
     choice = {"type": "any", "disable_parallel_tool_use": True}
-    _, submission = played([said("", "stop")], messages=history, tools=[TOOL], tool_choice=choice)
+    _, submission = played([text_output("", "stop")], messages=history, tools=[TOOL], tool_choice=choice)
     function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
     assert submission.prompt.messages == [
         *HI,

@@ -11,7 +11,7 @@ from minisgl.server.protocols.common.sampling_fields import UNSUPPORTED_SAMPLING
 from tests.checkpoints import EOS, byte_tokenizer
 from tests.server.calls import CHAT, COMPLETIONS, HI, complete, data_of, post, refusal, stream
 from tests.server.engine_client.test_engine_seam import run
-from tests.server.played import THINKS_AND_CALLS, WEATHER, play, said
+from tests.server.played import THINKS_AND_CALLS, WEATHER, play, text_output
 
 SAYS_AAA = {"max_tokens": 3, "logit_bias": {"97": 100}}
 FUNCTION = {"type": "function", "function": {"name": "weather", "parameters": WEATHER}}
@@ -21,7 +21,9 @@ CUSTOM = {"type": "custom", "custom": {"name": "patch", "description": "Edits a 
 def chat(events=None, **body):
     """The response when the model says `events`, and the submission."""
     body = {"messages": HI} | body
-    return play(lambda http: http.post(f"http://127.0.0.1{CHAT}", json=body), events or [said("a", "stop")])
+    return play(
+        lambda http: http.post(f"http://127.0.0.1{CHAT}", json=body), events or [text_output("a", "stop")]
+    )
 
 
 def deltas(response):
@@ -88,7 +90,7 @@ def test_nothing_is_streamed_before_the_first_token():
         response = asyncio.create_task(http.post(CHAT, json={"messages": HI, "stream": True}))
         await engine.admit()
         assert await sent.get() is None  # the headers
-        engine.frontend.send([said("a", "stop")])
+        engine.frontend.send([text_output("a", "stop")])
         first_write = await sent.get()
         assert b'"role":"assistant"' in first_write
         assert b'"content":"a"' in first_write
@@ -182,9 +184,9 @@ def test_bad_allowed_tools_are_refused(shared_server, allowed):
 
 def test_a_custom_tools_call_comes_in_its_own_shape_and_goes_back():
     events = [
-        said(tool_calls=[ToolCall(0, "call_a", "patch", '{"input": "+a')]),
-        said(tool_calls=[ToolCall(0, arguments='\\n-b"}'), ToolCall(1, "call_b", "weather", "{}")]),
-        said(finish_reason="length", tool_calls=[ToolCall(2, "call_c", "patch", '{"inp')]),
+        text_output(tool_calls=[ToolCall(0, "call_a", "patch", '{"input": "+a')]),
+        text_output(tool_calls=[ToolCall(0, arguments='\\n-b"}'), ToolCall(1, "call_b", "weather", "{}")]),
+        text_output(finish_reason="length", tool_calls=[ToolCall(2, "call_c", "patch", '{"inp')]),
     ]
     calls = [
         {"id": "call_a", "type": "custom", "custom": {"name": "patch", "input": "+a\n-b"}},

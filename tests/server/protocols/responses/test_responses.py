@@ -9,7 +9,7 @@ import pytest
 from minisgl.core.messages import Failed
 from minisgl.core.tools import Tool, ToolOffer
 from tests.server.calls import CHAT, HI, post, refusal
-from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, said
+from tests.server.played import ONLY_ONE, THINKS_AND_CALLS, WEATHER, play, text_output
 from tests.server.protocols.openai.test_openai_sdk import connect, openai
 
 ROUTE = "/v1/responses"
@@ -160,7 +160,9 @@ def test_output_items_go_back_in_as_one_turn():
     response, _ = played(THINKS_AND_CALLS)
     result = {"type": "function_call_output", "call_id": "call_a", "output": "Snow"}
     history = [*HI, *response.output[:3], result]
-    _, submission = played([said("", "stop")], input=history, tools=[TOOL], reasoning={"effort": "none"})
+    _, submission = played(
+        [text_output("", "stop")], input=history, tools=[TOOL], reasoning={"effort": "none"}
+    )
     function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
     assert submission.prompt.messages == [
         *HI,
@@ -179,5 +181,5 @@ def test_output_items_go_back_in_as_one_turn():
 @pytest.mark.parametrize(("streamed", "kind"), [(False, openai.BadRequestError), (True, openai.APIError)])
 def test_a_grammar_that_fails_midway_is_the_requests_fault(streamed, kind):
     with pytest.raises(kind, match="too complex") as raised:
-        played([said("{"), Failed(0, "too complex", "text.format")], streamed)
+        played([text_output("{"), Failed(0, "too complex", "text.format")], streamed)
     assert (raised.value.type, raised.value.param) == ("invalid_request_error", "text.format")

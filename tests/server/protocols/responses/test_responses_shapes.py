@@ -12,7 +12,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from minisgl.server.protocols.common.custom_tools import InputStream
 from minisgl.server.protocols.responses.api import UNSUPPORTED, ResponsesBody
 from tests.server.calls import HI, refusal
-from tests.server.played import WEATHER, said
+from tests.server.played import WEATHER, text_output
 from tests.server.protocols.responses.turns import calls, in_turns
 
 FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
@@ -129,7 +129,7 @@ def test_a_loop_as_codex_sends_it_only_adds_to_the_prompt():
     picture = [{"type": "input_text", "text": "Look:"}, {"type": "input_image", "image_url": "data:,"}]
 
     async def scenario(turns):
-        turns.script.append([said(reasoning="Hm."), *calls("sky__weather", json.dumps(OSLO))])
+        turns.script.append([text_output(reasoning="Hm."), *calls("sky__weather", json.dumps(OSLO))])
         events = await turns.events(input=items, **request)
         thought, call = (one.item.to_dict() for one in events if one.type == "response.output_item.done")
         result = {"type": "function_call_output", "call_id": call["call_id"], "output": picture}

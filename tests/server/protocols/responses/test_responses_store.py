@@ -4,7 +4,7 @@ import pytest
 
 from minisgl.core.messages import Failed
 from tests.server.calls import HI, post, refusal
-from tests.server.played import THINKS_AND_CALLS, said
+from tests.server.played import THINKS_AND_CALLS, text_output
 from tests.server.protocols.responses.turns import ROUTE, in_turns
 
 DONE = {"role": "assistant", "content": "Done."}
@@ -93,7 +93,7 @@ def test_a_budget_of_zero_stores_nothing():
 
 def test_a_failed_response_is_not_stored():
     async def scenario(turns):
-        turns.script.append([said("{"), Failed(0, "too complex", "text.format")])
+        turns.script.append([text_output("{"), Failed(0, "too complex", "text.format")])
         stream = await turns.create(stream=True)
         refusal(await turns.http.get(f"{ROUTE}/{(await anext(stream)).response.id}"), 404)
 
@@ -102,7 +102,7 @@ def test_a_failed_response_is_not_stored():
 
 def test_references_cannot_make_a_short_body_huge():
     async def scenario(turns):
-        turns.script.append([said("a" * 2**20, "stop")])
+        turns.script.append([text_output("a" * 2**20, "stop")])
         reference = {"id": (await turns.create()).output[0].id}
         assert refusal(await turns.post(input=[reference] * 10_000))["param"] == "input[31]"
 

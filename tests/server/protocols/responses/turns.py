@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from minisgl.core.messages import Queued, TokenizerDone
 from minisgl.core.tools import ToolCall
 from tests.server.engine_client.test_engine_seam import run
-from tests.server.played import PROMPT_TOKENS, http_client, said
+from tests.server.played import PROMPT_TOKENS, http_client, text_output
 from tests.server.protocols.openai.test_openai_sdk import openai
 
 ROUTE = "/v1/responses"
@@ -16,7 +16,7 @@ ROUTE = "/v1/responses"
 def calls(name, arguments):
     """A call, a character at a time."""
     pieces = [ToolCall(0, "call_a", name), *(ToolCall(0, arguments=character) for character in arguments)]
-    return [*(said(tool_calls=[piece]) for piece in pieces), said("", "stop")]
+    return [*(text_output(tool_calls=[piece]) for piece in pieces), text_output("", "stop")]
 
 
 class Turns:
@@ -46,7 +46,10 @@ class Turns:
             submission = await self.engine.tokenizer.receive()
             self.chats.append(submission.prompt)
             self.params = submission.params
-            [id], outputs = submission.ids, self.script.pop(0) if self.script else [said("Done.", "stop")]
+            [id], outputs = (
+                submission.ids,
+                self.script.pop(0) if self.script else [text_output("Done.", "stop")],
+            )
             self.engine.frontend.send([Queued(id, PROMPT_TOKENS), *(replace(one, id=id) for one in outputs)])
             self.engine.frontend.send(TokenizerDone(0))
 
