@@ -58,6 +58,29 @@ GLM = {
     "index_head_dim": 16,
     "index_topk": 12,
 }
+# Full attention in the middle, so that a linear layer comes first and last.
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+HYBRID_MOE = HYBRID | {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 37,
+    "shared_expert_intermediate_size": 50,
+}
+_HYBRIDS = {
+    "qwen3_5": HYBRID,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe": HYBRID_MOE,
+    "qwen3_5_moe_text": HYBRID_MOE,
+    "qwen3_next": HYBRID_MOE,
+}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
 
 
 def byte_tokenizer():
@@ -73,21 +96,37 @@ def byte_tokenizer():
 
 def write_checkpoint(folder, family="llama", *, tokenizer=None, max_shard_size="5GB", **config):
     """`family` is a transformers model type, and `config` overrides the tiny sizes."""
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **TINY | config)
-    )
+    model = _random_model(family, TINY | _HYBRIDS.get(family, {}) | config)
     generator = torch.Generator().manual_seed(0)
     biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("bias")]
     for name, weight in [*model.named_parameters(), *biases]:
         # Norms start as ones and biases as zeros, where a bug in either would pass.
-        if weight.dim() == 1:
-            weight.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
+        if name.endswith("A_log"):  # a state fades over 20 to 1,000 tokens, so that an old one matters
+            weight.data.uniform_(-7, -3, generator=generator)
+        elif weight.dim() == 1:
+            adds_one = family in _HYBRIDS and not name.endswith("linear_attn.norm.weight")
+            weight.data.normal_(0 if name.endswith("bias") or adds_one else 1, 0.3, generator=generator)
         else:
             weight.data.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
         weight.data.copy_(weight.bfloat16())  # so that every dtype loads the same weights
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def _random_model(family, settings):
+    """Qwen3.5 comes as published, wrapped together with a vision tower, unless `family` ends in "_text"."""
+    if family not in ("qwen3_5", "qwen3_5_moe"):
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **settings)
+        )
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=settings,
+        vision_config=_VISION | {"out_hidden_size": settings["hidden_size"]},
+        tie_word_embeddings=settings.get("tie_word_embeddings", False),
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def edit_json(path, *, remove=(), **changes):

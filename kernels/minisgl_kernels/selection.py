@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import Tensor
 
 from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
+from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.indexer import choose_keys
 from minisgl_kernels.attention.latent import latent_attention, rotate_pairs
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
@@ -51,6 +52,7 @@ class Kernels(NamedTuple):
     prefill_attention: Callable[..., None]
     schedule_decode: Callable[..., Schedule]
     decode_attention: Callable[..., None]
+    multiply_by_sigmoid: Callable[[Tensor, Tensor], None]
 
     rotate_pairs: Callable[..., None]
     choose_keys: Callable[..., Tensor]
@@ -88,6 +90,7 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         prefill_attention=twin(invariant_prefill_attention if invariant else prefill_attention),
         schedule_decode=twin(schedule_decode),
         decode_attention=twin(decode_attention),
+        multiply_by_sigmoid=twin(multiply_by_sigmoid),
         rotate_pairs=twin(rotate_pairs),
         choose_keys=twin(choose_keys),
         latent_attention=twin(latent_attention),

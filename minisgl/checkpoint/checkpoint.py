@@ -35,6 +35,7 @@ from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
 from minisgl.models.families import model_spec
+from minisgl.models.wrapped_config import unwrapped
 
 
 class _EosConfig(msgspec.Struct):
@@ -105,12 +106,13 @@ def _read_settings(folder: Path, config: Config) -> Checkpoint:
     if tokenizer == TEKKEN:
         require_mistral_common()
 
-    generation = generation_settings(folder, config)
+    generation, settings = generation_settings(folder, config), _read_config(config_path, config)
     return Checkpoint(
         folder=str(folder.absolute()),
         spec=spec,
         weight_files=(),
-        eos_ids=_eos_ids(_read_config(config_path, config), config_path.name, spec.vocab_size)
+        eos_ids=_eos_ids(settings, config_path.name, spec.vocab_size)
+        | _eos_ids(unwrapped(settings), config_path.name, spec.vocab_size)
         | _eos_ids(generation, GENERATION, spec.vocab_size),
         sampling_defaults=sampling_defaults(generation, config),
         tokenizer_folder=str(separate.absolute()) if separate else None,
@@ -131,11 +133,10 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
     """Read the model's architecture, and check it against --tensor-parallel-size and --quantization."""
     spec = (spec_of_params if file.name == PARAMS else model_spec)(_read_config(file, config))
     if config.tensor_parallel_size not in spec.rank_counts:
-        mixer = spec.layers[0].mixer
+        heads = ", or its ".join(f"{q} heads and {kv} KV heads" for q, kv in spec.head_counts)
         raise StartupError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
-            f"{mixer.num_heads} heads and {mixer.num_kv_heads} KV heads evenly; "
-            f"it takes {', '.join(map(str, spec.rank_counts))}"
+            f"{heads} evenly; it takes {', '.join(map(str, spec.rank_counts))}"
         )
     if not spec.quantisation and not config.dummy_weight:
         _refuse_modelopt(file.with_name(MODELOPT_CONFIG))

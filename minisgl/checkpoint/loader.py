@@ -45,13 +45,14 @@ def check_weights(model: Decoder, files: WeightFiles, quantisation: Quantisation
 
 
 def _check_leftovers(used: set[str], files: WeightFiles) -> None:
-    """Refuse an unused tensor of a module that we load. Warn of whole modules, such as a vision tower."""
+    """Refuse an unused tensor of a module that we load. Warn of whole modules that we don't expect."""
     modules = {name.rpartition(".")[0] for name in used if name.endswith(".weight")}
     unused = sorted(name for name in files.headers.keys() - used if name.rpartition(".")[2] not in _NEEDLESS)
     for name in unused:
         if name.rpartition(".")[0] in modules:
             raise StartupError(f"{files.paths[name]} has {name}, but the config's network has no use for it")
-    if unused:
+    skipped = set(files.checkpoint.spec.skipped_modules)
+    if unused := [name for name in unused if skipped.isdisjoint(name.split("."))]:
         logger.warning(
             "Leaving out %d tensors that the config's network lacks, from %s to %s",
             len(unused),

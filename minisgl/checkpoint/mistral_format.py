@@ -72,6 +72,8 @@ def for_consolidated_weights(spec: ModelSpec) -> ModelSpec:
     """
     layers = tuple(
         replace(layer, mixer=replace(layer.mixer, rope=replace(layer.mixer.rope, adjacent=True)))
+        if layer.mixer.rope
+        else layer
         for layer in spec.layers
     )
     return replace(spec, layers=layers, renames=_RENAMES)

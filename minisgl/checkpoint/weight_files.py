@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from minisgl.checkpoint.folder import read_weight_map
 from minisgl.checkpoint.identity import check_not_modified, check_unchanged
+from minisgl.checkpoint.tensor_layout import Header, View, expert_views, wrapper_renames
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
@@ -18,17 +19,15 @@ from minisgl.core.model_spec import Checkpoint
 # stays resident in memory. So a file is closed after reading this many elements per tensor in its header.
 _ELEMENTS_PER_ENTRY = 2**16
 
-_Header = tuple[str, tuple[int, ...]]  # a tensor's dtype and shape
-
 
 class WeightFiles:
     """An index of all tensors in a checkpoint's shards, which opens the files as they are read."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         check_unchanged(checkpoint)
-        self.checkpoint, self.folder, self.renames = checkpoint, checkpoint.folder, checkpoint.spec.renames
+        self.checkpoint, self.folder = checkpoint, checkpoint.folder
         self._identities = {Path(self.folder, name): one for name, one in checkpoint.identities.items()}
-        copies: defaultdict[str, dict[str, _Header]] = defaultdict(dict)  # of each tensor, by shard
+        copies: defaultdict[str, dict[str, Header]] = defaultdict(dict)  # of each tensor, by shard
         for shard in checkpoint.weight_files:
             with self._open_file(Path(self.folder, shard)) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no mapping)
@@ -44,6 +43,21 @@ class WeightFiles:
         self._entries = Counter(self.paths.values())
         self._open: dict[Path, Any] = {}
         self._elements_read = 0
+        self.renames = checkpoint.spec.renames + wrapper_renames(self.headers)
+        self._views: dict[str, View] = {}
+        self._unstack_experts()
+
+    def _unstack_experts(self) -> None:
+        """List each expert's matrices in place of their stack."""
+        quantisation = self.checkpoint.spec.quantisation
+        self._views = dict(expert_views(self.headers, quantisation.block[0] if quantisation else 1))
+        for name, (stack, _, rows) in self._views.items():
+            twice = f"{self.folder} has both {name} and {stack}" if name in self.headers else ""
+            dtype, shape = self.headers[stack]
+            self.headers[name], self.paths[name] = (dtype, (len(rows), shape[2])), self.paths[stack]
+            self._ambiguities[name] = twice or self._ambiguities[stack]
+        for stack in {view.stack for view in self._views.values()}:
+            del self.headers[stack]
 
     def stored_name(self, name: str) -> str:
         """Translate one of our tensor names into the checkpoint's."""
@@ -66,8 +80,9 @@ class WeightFiles:
         self._require_unambiguous(name)
         found_dtype, found_shape = self.headers[name]
         if found_shape != shape or found_dtype not in dtypes:
+            within = f", a part of {self._views[name].stack}" if name in self._views else ""
             raise StartupError(
-                f"{name} in {self.paths[name]} is {found_dtype} {list(found_shape)}, "
+                f"{name}{within} in {self.paths[name]} is {found_dtype} {list(found_shape)}, "
                 f"but the config calls for {described} of shape {list(shape)}"
             )
 
@@ -76,7 +91,12 @@ class WeightFiles:
         self._require_unambiguous(name := self.stored_name(name))
         if (path := self.paths[name]) not in self._open:
             self._open[path] = self._open_file(path)
-        tensor: torch.Tensor = self._open[path].get_slice(name)[part]
+        tensor: torch.Tensor
+        if view := self._views.get(name):
+            matrix = self._open[path].get_slice(view.stack)[view.matrix]
+            tensor = matrix[view.rows.start : view.rows.stop][part]
+        else:
+            tensor = self._open[path].get_slice(name)[part]
         self._elements_read += math.prod(self.headers[name][1])
         if self._elements_read > _ELEMENTS_PER_ENTRY * self._entries[path]:
             self.release()

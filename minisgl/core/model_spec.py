@@ -55,6 +55,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="att
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None  # what each RMS norm of queries and keys spans
+    gated: bool = False  # each head's query is followed by a gate, whose sigmoid multiplies the head's output
 
 
 class IndexerSpec(Struct, frozen=True, array_like=True):
@@ -83,6 +84,26 @@ class LatentSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="latent
         return 1
 
 
+class GatedDeltaSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="gated_delta"):
+    """Linear attention by the gated delta rule, which keeps a recurrent state in place of a KV cache."""
+
+    num_heads: int  # of values, each with a state
+    num_key_heads: int  # of queries and keys; consecutive value heads share one
+    key_dim: int
+    value_dim: int
+    conv_width: int  # how many tokens the causal convolution spans
+    grouped: bool = False  # the checkpoint fuses the input projections, and orders their rows by key head
+
+    @property
+    def num_kv_heads(self) -> int:
+        """Key heads shard as attention's KV heads do."""
+        return self.num_key_heads
+
+    @property
+    def rope(self) -> None:
+        """The recurrence itself orders the tokens."""
+
+
 class DenseMLP(Struct, frozen=True, array_like=True, tag="dense"):
     size: int
     bias: bool = False
@@ -99,7 +120,7 @@ class Experts(Struct, frozen=True, array_like=True, tag="experts"):
     shared_gate: bool = False  # that MLP is weighted by the sigmoid of a score of its own
 
 
-MixerSpec = AttentionSpec | LatentSpec
+MixerSpec = AttentionSpec | LatentSpec | GatedDeltaSpec
 
 
 class LayerSpec(Struct, frozen=True, array_like=True):
@@ -108,6 +129,7 @@ class LayerSpec(Struct, frozen=True, array_like=True):
     mixer: MixerSpec
     mlp: DenseMLP | Experts
     norm_eps: float
+    norm_offset: float = 0.0  # added to the stored weights of its norms, those of queries and keys too
 
 
 class Quantisation(Struct, frozen=True):
@@ -121,20 +143,27 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float  # of the final norm
+    norm_offset: float = 0.0
     max_positions: int
     tied_embeddings: bool
     stored_dtype: str | None
     quantisation: Quantisation | None = None
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
+    skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
 
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, Experts) for layer in self.layers)
 
     @property
+    def head_counts(self) -> list[tuple[int, int]]:
+        """The numbers of heads and of KV heads, for each kind of layer."""
+        return sorted({(layer.mixer.num_heads, layer.mixer.num_kv_heads) for layer in self.layers})
+
+    @property
     def rank_counts(self) -> list[int]:
         """The numbers of ranks that give each whole query heads, and whole KV heads or a copy of one."""
-        heads = {(layer.mixer.num_heads, layer.mixer.num_kv_heads) for layer in self.layers}
+        heads = self.head_counts
         return [
             ranks
             for ranks in range(1, min(heads)[0] + 1)

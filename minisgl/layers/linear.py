@@ -1,5 +1,8 @@
 """Linear layers under tensor parallelism. A column-parallel, row-parallel pair needs one all-reduce."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from minisgl.layers.norm import Normed
@@ -34,20 +37,47 @@ class ReplicatedLinear(Linear):
         return self.multiply(inputs, Epilogue(norm))
 
 
-class ColumnParallelLinear(Linear):
-    """Several projections of one input, such as Q, K and V, in one GEMM. Each rank has a shard of N."""
+class OutputRows(NamedTuple):
+    """A range of the `size` outputs of one of the checkpoint's projections."""
+
+    name: str
+    size: int
+    rows: range
+
+    def piece(self, in_size: int) -> Piece:
+        return Piece(f"{self.name}.weight", (self.size, in_size), self.rows)
+
+
+class FusedLinear(Linear):
+    """Any rows of any projections of one input, in one GEMM. The outputs come in the order of `parts`."""
+
+    def __init__(
+        self,
+        parts: Sequence[OutputRows],
+        in_size: int,
+        bias: bool,
+        runtime: Runtime,
+        quantisable: bool = True,
+    ) -> None:
+        matrix = runtime.matrix(*(part.piece(in_size) for part in parts), quantisable=quantisable)
+        biases = [Piece(f"{name}.bias", (size,), rows) for name, size, rows in parts]
+        super().__init__(matrix, runtime.weight(*biases) if bias else None, runtime)
+
+    def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
+        return self.multiply(inputs.hidden, Epilogue(inputs.norm, gated))
+
+
+class ColumnParallelLinear(FusedLinear):
+    """Whole projections of one input, such as gate and up, in one GEMM. Each rank has a shard of N."""
 
     def __init__(
         self, heads: dict[str, int], head_size: int, in_size: int, bias: bool, runtime: Runtime
     ) -> None:
         """`heads` gives each projection's name and its number of heads. A shard never splits a head."""
-        parts = [(name, n * head_size, runtime.group.shard(n, head_size)) for name, n in heads.items()]
-        weights = [Piece(f"{name}.weight", (size, in_size), shard) for name, size, shard in parts]
-        biases = [Piece(f"{name}.bias", (size,), shard) for name, size, shard in parts]
-        super().__init__(runtime.matrix(*weights), runtime.weight(*biases) if bias else None, runtime)
-
-    def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
-        return self.multiply(inputs.hidden, Epilogue(inputs.norm, gated))
+        parts = [
+            OutputRows(name, n * head_size, runtime.group.shard(n, head_size)) for name, n in heads.items()
+        ]
+        super().__init__(parts, in_size, bias, runtime)
 
 
 class RowParallelLinear(Linear):

@@ -15,9 +15,9 @@ class Normed(NamedTuple):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, name: str, size: int, eps: float, runtime: Runtime) -> None:
+    def __init__(self, name: str, size: int, eps: float, runtime: Runtime, offset: float = 0.0) -> None:
         super().__init__()
-        self.weight = runtime.weight(Piece(f"{name}.weight", (size,)))
+        self.weight = runtime.weight(Piece(f"{name}.weight", (size,), offset=offset))
         self.eps = eps
 
     def forward(self, hidden: Tensor) -> Normed:

@@ -26,6 +26,7 @@ class Piece:
     shard: range | None = None
     axis: int = 0
     quantisable: bool = False
+    offset: float = 0.0  # added to the stored floats, as where a norm multiplies by 1 + weight
 
     @cached_property
     def held(self) -> tuple[slice, ...]:
@@ -121,6 +122,8 @@ class Floats(WeightFormat[Tensor]):
 
     def load(self, piece: Piece, read: Read, into: Tensor) -> None:
         into.copy_(read(piece.name, piece.held))
+        if piece.offset:
+            into.add_(piece.offset)
 
     load_as_floats = load
 

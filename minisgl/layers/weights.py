@@ -51,6 +51,8 @@ class Runtime:
 
     def weight(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Weight:
         """Allocate plain floats, whatever format the checkpoint has them in."""
+        if pieces[0].offset:
+            dtype = torch.float32  # in 16 bits, adding 1 would round off most of a small weight
         weight = Weight(FLOATS.allocate(pieces, dtype or self.dtype, self.device), False)
         weight.pieces, weight.tensors = pieces, weight.data
         return weight
@@ -64,11 +66,19 @@ class Runtime:
         """Allocate one projection of all the experts, for a grouped GEMM."""
         return self._matrix(pieces, FLOATS)
 
-    def _matrix(self, given: Sequence[Piece], floats: Floats) -> Matrix:
-        """Keep the checkpoint's format if all pieces have the same, and it can hold this rank's shards."""
-        pieces = [replace(piece, quantisable=True) for piece in given]
+    def quantised_format(self, *given: Piece) -> WeightFormat[Any] | None:
+        """Find the checkpoint's format, if all pieces have the same and it can hold this rank's shards."""
+        pieces = _quantisable(given)
         format, *others = {self.format_of and self.format_of(piece) for piece in pieces}
-        return Matrix(pieces, format if format and not others and format.can_hold(pieces) else floats, self)
+        return format if format and not others and format.can_hold(pieces) else None
+
+    def _matrix(self, given: Sequence[Piece], floats: Floats) -> Matrix:
+        pieces = _quantisable(given)
+        return Matrix(pieces, self.quantised_format(*pieces) or floats, self)
+
+
+def _quantisable(pieces: Sequence[Piece]) -> list[Piece]:
+    return [piece if piece.quantisable else replace(piece, quantisable=True) for piece in pieces]
 
 
 def weights_of(model: nn.Module) -> list[Weight | Matrix]:

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minisgl.core.model_spec import AttentionSpec, Experts, LatentSpec, LayerSpec, ModelSpec
+from minisgl.core.model_spec import AttentionSpec, Experts, GatedDeltaSpec, LatentSpec, LayerSpec, ModelSpec
 from minisgl.layers.mixers.attention import Attention
+from minisgl.layers.mixers.gated_delta import GatedDelta
 from minisgl.layers.mixers.latent_attention import LatentAttention
 from minisgl.layers.mixers.mixer import CacheView, Mixer
 from minisgl.layers.mlp import GatedMLP
@@ -22,9 +23,10 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Block(nn.Module):
     def __init__(self, name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
         super().__init__()
-        self.mixer_norm = RMSNorm(f"{name}.input_layernorm", hidden_size, spec.norm_eps, runtime)
+        norm = hidden_size, spec.norm_eps, runtime, spec.norm_offset
+        self.mixer_norm = RMSNorm(f"{name}.input_layernorm", *norm)
         self.mixer = _build_mixer(name, spec, hidden_size, runtime)
-        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", hidden_size, spec.norm_eps, runtime)
+        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", *norm)
         self.mlp = (
             MixtureOfExperts(f"{name}.mlp", hidden_size, spec.mlp, runtime)
             if isinstance(spec.mlp, Experts)
@@ -47,9 +49,13 @@ class Block(nn.Module):
 def _build_mixer(name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime) -> Mixer[Any]:
     match spec.mixer:
         case AttentionSpec():
-            return Attention(f"{name}.self_attn", spec.mixer, hidden_size, spec.norm_eps, runtime)
+            return Attention(
+                f"{name}.self_attn", spec.mixer, hidden_size, spec.norm_eps, runtime, spec.norm_offset
+            )
         case LatentSpec():
             return LatentAttention(f"{name}.self_attn", spec.mixer, hidden_size, runtime)
+        case GatedDeltaSpec():
+            return GatedDelta(f"{name}.linear_attn", spec.mixer, hidden_size, spec.norm_eps, runtime)
 
 
 class Decoder(nn.Module):
@@ -62,12 +68,12 @@ class Decoder(nn.Module):
             for index, layer in enumerate(spec.layers)
         ]
         self.blocks, self.mixers = nn.ModuleList(blocks), [block.mixer for block in blocks]
-        self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime)
+        self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime, spec.norm_offset)
         self.head = LMHead(HEAD, spec, runtime, self.embedding)
-        # Layers with the same rope share its cosines and sines.
-        ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers))
+        # Layers with the same rope share its cosines and sines. One without a rope ignores the first.
+        ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers if layer.mixer.rope))
         self.ropes = [Rope(rope, runtime) for rope in ropes]
-        self.rope_of_layer = [ropes.index(layer.mixer.rope) for layer in spec.layers]
+        self.rope_of_layer = [ropes.index(layer.mixer.rope or ropes[0]) for layer in spec.layers]
         # Bytes a token. The allocator reuses a freed tensor only for its own size, so module types add up.
         largest: dict[type, int] = {}
         for part in (part for block in blocks for part in (block, block.mixer, block.mlp)):

@@ -31,12 +31,14 @@ def model_of(
     config: HFConfig,
     mixers: Sequence[MixerSpec],
     mlps: Sequence[DenseMLP | Experts],
-    renames: tuple[tuple[str, str], ...] = (),
+    norm_offset: float = 0.0,
+    **fields: Any,
 ) -> ModelSpec:
-    """Builds the spec of a model from each layer's mixer and MLP."""
+    """Builds the spec of a model from each layer's mixer and MLP. `fields` are those of `ModelSpec`."""
     require_usual(config, is_causal=True)
     eps, positions = number_of(config, "rms_norm_eps", 1e-6), count_of(config, "max_position_embeddings")
-    if isinstance(scaling := mixers[0].rope.scaling, YarnScaling):
+    scaling = next(mixer.rope.scaling for mixer in mixers if mixer.rope)
+    if isinstance(scaling, YarnScaling):
         # Model cards say to add YaRN to the config, and leave max_position_embeddings as it was.
         positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))
     if chunked := config.get("dual_chunk_attention_config"):
@@ -45,13 +47,16 @@ def model_of(
     return ModelSpec(
         vocab_size=count_of(config, "vocab_size"),
         hidden_size=count_of(config, "hidden_size"),
-        layers=tuple(LayerSpec(mixer, mlp, eps) for mixer, mlp in zip(mixers, mlps, strict=True)),
+        layers=tuple(
+            LayerSpec(mixer, mlp, eps, norm_offset) for mixer, mlp in zip(mixers, mlps, strict=True)
+        ),
         norm_eps=eps,
+        norm_offset=norm_offset,
         max_positions=positions,
         tied_embeddings=switch_of(config, "tie_word_embeddings"),
         stored_dtype=msgspec.convert(config.get("dtype") or config.get("torch_dtype"), str | None),
         quantisation=msgspec.convert(_quantisation(config), Quantisation | None, strict=False),
-        renames=renames,
+        **fields,
     )
 
 
@@ -146,6 +151,13 @@ def require_usual(config: HFConfig, **usual: Any) -> None:
     for key, value in usual.items():
         if config.get(key) not in (None, value):
             raise StartupError(f"config.json: {key} {config[key]!r} is not supported in this family")
+
+
+def require_one_of(config: HFConfig, key: str, *known: Any) -> None:
+    if config.get(key) not in (None, *known):
+        raise StartupError(
+            f"config.json: {key} {config[key]!r} is not supported; minisgl takes {', '.join(map(str, known))}"
+        )
 
 
 def windows_of(config: HFConfig, first_layer: int) -> list[int | None]:

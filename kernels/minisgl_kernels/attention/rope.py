@@ -36,8 +36,9 @@ def rotate_and_cache(
 ) -> Tensor:
     """Apply QK norm and RoPE, write K and V to the cache, and return Q, [tokens, heads, head_dim].
 
-    `qkv` is the QKV projection's output, [tokens, (heads + 2 x kv_heads) x head_dim]. The caches are
-    [pages, page_size, kv_heads, head_dim]. `kv_indices`, [tokens], says where each token's KV goes.
+    `qkv` is the QKV projection's output, [tokens, (heads + 2 x kv_heads) x head_dim], and may be a slice
+    of wider rows. The caches are [pages, page_size, kv_heads, head_dim]. `kv_indices`, [tokens], says where
+    each token's KV goes.
 
     QK norm runs if its weights are given: per head, or over all heads if `means` (from `mean_squares`) is
     given. RoPE rotates as many of a head's leading dimensions as `cos_sin` covers. It pairs their two halves

@@ -51,7 +51,7 @@ def _mean_squares(
 
 def mean_squares(qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
     means = qkv.new_empty(len(qkv), 2, dtype=torch.float32)
-    _mean_squares[(len(qkv),)](qkv, means, scale, qkv.shape[1], q_width, k_width, num_warps=8)
+    _mean_squares[(len(qkv),)](qkv, means, scale, qkv.stride(0), q_width, k_width, num_warps=8)
     return means
 
 
@@ -68,6 +68,7 @@ def _rotate_and_cache(
     queries: tl.tensor,
     eps: tl.constexpr,
     ADJACENT: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -95,7 +96,7 @@ def _rotate_and_cache(
     kv_index = tl.load(kv_indices + token).to(tl.int64)
     cos = tl.load(cos_sin + 2 * token * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=1.0)
     sin = tl.load(cos_sin + (2 * token + 1) * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=0.0)
-    source = qkv + (token * ALL_HEADS + head) * DIM
+    source = qkv + token * ROW_STRIDE + head * DIM
     wait_for_inputs()
     raw_first = tl.load(source + dims[0], inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + dims[1], inside, other=0.0).to(tl.float32)
@@ -152,6 +153,7 @@ def rotate_and_cache(
     _rotate_and_cache[(tokens * cdiv(all_heads, _HEADS_PER_PROGRAM),)](
         *(qkv, cos_sin, keys, values, kv_indices, q_norm, k_norm, means, queries, eps, adjacent),
         *(
+            qkv.stride(0),
             q_heads,
             kv_heads,
             head_dim,

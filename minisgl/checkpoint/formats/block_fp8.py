@@ -37,9 +37,9 @@ class OnlineFp8(BlockFp8):
     def stored_tensors(self, piece: Piece) -> list[StoredTensor]:
         return FLOATS.stored_tensors(piece)
 
-    def read_whole(self, piece: Piece, read: Read, device: torch.device) -> Quantised:
-        # Before it is sharded, so that the blocks don't depend on the number of ranks.
-        return quantise(read(piece.name).to(device), *self.block)
+    def read_blocks(self, piece: Piece, rows: slice, read: Read, device: torch.device) -> Quantised:
+        # Before they are sharded, so that the blocks don't depend on the number of ranks.
+        return quantise(read(piece.name)[rows].to(device), *self.block)
 
 
 def format_of(piece: Piece, stored_dtype: str | None, quantisation: Quantisation) -> BlockScaled | None:

@@ -45,23 +45,35 @@ class BlockScaled(WeightFormat[Quantised]):
             Quantised(*pair, *tensors[2:]) for pair in zip(tensors.values.split(sizes), scales, strict=True)
         ]
 
-    def read_whole(self, piece: Piece, read: Read, device: torch.device) -> Quantised:
-        """Read a piece for all ranks. Its values are memory-mapped, so only the part that is used costs."""
-        return Quantised(read(piece.name), read(scale_name(piece)).float(), *self.block)
+    def read_blocks(self, piece: Piece, rows: slice, read: Read, device: torch.device) -> Quantised:
+        """Read some rows of a piece, which begin and end with a block."""
+        blocks = slice(rows.start // self.block[0], cdiv(rows.stop, self.block[0]))
+        return Quantised(read(piece.name)[rows], read(scale_name(piece))[blocks].float(), *self.block)
 
     def load(self, piece: Piece, read: Read, into: Quantised) -> None:
-        whole, (n, k) = self.read_whole(piece, read, into.values.device), piece.held
-        into.values.copy_(whole.values[n, k.start // self.per_byte : k.stop // self.per_byte])
+        stored, n, k = self._read_around(piece, read, into.values.device)
+        into.values.copy_(stored.values[n, k.start // self.per_byte : k.stop // self.per_byte])
         # Where a shard cuts through the stored blocks, ours are smaller, and repeat a scale.
-        blocks_n = torch.arange(n.start, n.stop, into.group_n) // whole.group_n
-        blocks_k = torch.arange(k.start, k.stop, into.group_k) // whole.group_k
-        into.scales.copy_(whole.scales[blocks_n][:, blocks_k])
+        blocks_n = torch.arange(n.start, n.stop, into.group_n) // stored.group_n
+        blocks_k = torch.arange(k.start, k.stop, into.group_k) // stored.group_k
+        into.scales.copy_(stored.scales[blocks_n][:, blocks_k])
 
     def load_as_floats(self, piece: Piece, read: Read, into: Tensor) -> None:
-        into.copy_(dequantise(self.read_whole(piece, read, into.device), into.dtype)[piece.held])
+        stored, n, k = self._read_around(piece, read, into.device)
+        into.copy_(dequantise(stored, into.dtype)[n, k])
 
     def stack(self, tensors: Quantised, experts: int) -> Quantised:
         return tensors.unflatten(0, (experts, -1))
+
+    def _read_around(self, piece: Piece, read: Read, device: torch.device) -> tuple[Quantised, slice, slice]:
+        """Read the rows of blocks that this rank's shard touches. Also returns its place among them."""
+        (n, k), height = piece.held, self.block[0]
+        first, last = n.start - n.start % height, cdiv(n.stop, height) * height
+        return (
+            self.read_blocks(piece, slice(first, last), read, device),
+            slice(n.start - first, n.stop - first),
+            k,
+        )
 
     def _shard_block(self, pieces: Sequence[Piece]) -> list[int]:
         """Find the largest block that neither a shard's edge nor a stored block's edge cuts through."""

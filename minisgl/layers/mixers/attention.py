@@ -1,11 +1,12 @@
-"""Grouped-query attention on a paged KV cache, with an optional sliding window."""
+"""Grouped-query attention on a paged KV cache, with an optional sliding window and output gate."""
 
 import torch
 from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionShape
 from minisgl.core.model_spec import AttentionSpec
-from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
+from minisgl.distributed.group import Group
+from minisgl.layers.linear import FusedLinear, OutputRows, RowParallelLinear
 from minisgl.layers.mixers.mixer import CacheBuffer, CacheView, Mixer
 from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
@@ -14,20 +15,21 @@ from minisgl.layers.weights import Runtime
 
 class Attention(Mixer[Attend]):
     def __init__(
-        self, name: str, spec: AttentionSpec, hidden_size: int, eps: float, runtime: Runtime
+        self,
+        name: str,
+        spec: AttentionSpec,
+        hidden_size: int,
+        eps: float,
+        runtime: Runtime,
+        norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
-        heads = {
-            f"{name}.q_proj": spec.num_heads,
-            f"{name}.k_proj": spec.num_kv_heads,
-            f"{name}.v_proj": spec.num_kv_heads,
-        }
-        self.qkv = ColumnParallelLinear(heads, spec.head_dim, hidden_size, spec.qkv_bias, runtime)
+        self.qkv = FusedLinear(_projections(name, spec, runtime.group), hidden_size, spec.qkv_bias, runtime)
         self.output = RowParallelLinear(
             f"{name}.o_proj", spec.num_heads * spec.head_dim, hidden_size, spec.output_bias, runtime
         )
         self.q_norm, self.k_norm = (
-            runtime.weight(_norm_piece(f"{name}.{norm}.weight", count, spec, runtime))
+            runtime.weight(_norm_piece(f"{name}.{norm}.weight", count, spec, runtime.group, norm_offset))
             if spec.qk_norm
             else None
             for norm, count in (("q_norm", spec.num_heads), ("k_norm", spec.num_kv_heads))
@@ -37,8 +39,9 @@ class Attention(Mixer[Attend]):
         self.heads, self.kv_heads = (len(runtime.group.shard(n)) for n in (spec.num_heads, spec.num_kv_heads))
         buffer = CacheBuffer((self.kv_heads, spec.head_dim), runtime.cache_dtype)
         self.cache_layout = {"keys": buffer, "values": buffer}
-        # The QKV projection, the rotated queries, and the attention's output.
-        self.activation_bytes = (3 * self.heads + 2 * self.kv_heads) * spec.head_dim * runtime.dtype.itemsize
+        # The QKV projection with any gates, the rotated queries, and the attention's output.
+        all_heads = (3 + spec.gated) * self.heads + 2 * self.kv_heads
+        self.activation_bytes = all_heads * spec.head_dim * runtime.dtype.itemsize
 
     def backend_shape(self, device: torch.device, max_rows: int) -> AttentionShape:
         spec, runtime = self.spec, self.runtime
@@ -49,13 +52,17 @@ class Attention(Mixer[Attend]):
         self, inputs: Normed, cos_sin: Tensor, view: CacheView[Attend], kept: Tensor | None, residual: Tensor
     ) -> Tensor:
         keys, values, adjacent = self.cache["keys"], self.cache["values"], self.spec.rope.adjacent
-        qkv = self.qkv(inputs)
+        qkv, gates = self.qkv(inputs), None
+        if self.spec.gated:
+            qkv, gates = qkv.tensor_split([-self.heads * self.spec.head_dim], dim=1)
         means = self._mean_squares(qkv) if self.spec.qk_norm == "projection" else None
         queries = self.runtime.kernels.rotate_and_cache(
             qkv, cos_sin, keys, values, view.kv_indices, self.q_norm, self.k_norm, self.eps, means, adjacent
         )
         attended = torch.empty_like(queries)
         view.attend(queries, keys, values, attended)
+        if gates is not None:
+            self.runtime.kernels.multiply_by_sigmoid(attended.flatten(1), gates)
         if kept is not None:
             attended = attended.index_select(0, kept)
         return self.output(attended.flatten(1), residual)
@@ -71,7 +78,23 @@ class Attention(Mixer[Attend]):
         )
 
 
-def _norm_piece(name: str, heads: int, spec: AttentionSpec, runtime: Runtime) -> Piece:
+def _projections(name: str, spec: AttentionSpec, group: Group) -> list[OutputRows]:
+    """This rank's queries, keys, values and then any gates, which `q_proj` holds behind each head's query."""
+    dim, q_proj = spec.head_dim, f"{name}.q_proj"
+    keys_and_values = [
+        OutputRows(f"{name}.{letter}_proj", spec.num_kv_heads * dim, group.shard(spec.num_kv_heads, dim))
+        for letter in "kv"
+    ]
+    if not spec.gated:
+        return [OutputRows(q_proj, spec.num_heads * dim, group.shard(spec.num_heads, dim)), *keys_and_values]
+    halves = [
+        OutputRows(q_proj, 2 * spec.num_heads * dim, range(first, first + dim))
+        for first in group.shard(spec.num_heads, 2 * dim)[::dim]
+    ]
+    return [*halves[::2], *keys_and_values, *halves[1::2]]
+
+
+def _norm_piece(name: str, heads: int, spec: AttentionSpec, group: Group, offset: float) -> Piece:
     if spec.qk_norm == "head":
-        return Piece(name, (spec.head_dim,))
-    return Piece(name, (heads * spec.head_dim,), runtime.group.shard(heads, spec.head_dim))
+        return Piece(name, (spec.head_dim,), offset=offset)
+    return Piece(name, (heads * spec.head_dim,), group.shard(heads, spec.head_dim), offset=offset)

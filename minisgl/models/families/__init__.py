@@ -7,8 +7,9 @@ import msgspec
 
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
-from minisgl.models.families import glm_moe_dsa, llama, minimax_m2, mistral, qwen2, qwen3, qwen3_moe
+from minisgl.models.families import glm_moe_dsa, llama, minimax_m2, mistral, qwen2, qwen3, qwen3_5, qwen3_moe
 from minisgl.models.hf_config import HFConfig
+from minisgl.models.wrapped_config import unwrapped
 
 FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
     {
@@ -17,6 +18,11 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
         "Qwen2ForCausalLM": qwen2.qwen2,
         "Qwen3ForCausalLM": qwen3.qwen3,
         "Qwen3MoeForCausalLM": qwen3_moe.qwen3_moe,
+        "Qwen3NextForCausalLM": qwen3_5.qwen3_next,
+        "Qwen3_5ForCausalLM": qwen3_5.qwen3_5,
+        "Qwen3_5ForConditionalGeneration": qwen3_5.qwen3_5,
+        "Qwen3_5MoeForCausalLM": qwen3_5.qwen3_5_moe,
+        "Qwen3_5MoeForConditionalGeneration": qwen3_5.qwen3_5_moe,
         "MiniMaxM2ForCausalLM": minimax_m2.minimax_m2,
         "GlmMoeDsaForCausalLM": glm_moe_dsa.glm_moe_dsa,
     }
@@ -24,6 +30,7 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
 
 
 def model_spec(config: HFConfig) -> ModelSpec:
+    config = unwrapped(config)
     named = config.get("architectures") or []
     named = named if isinstance(named, list) else [named]
     family = next((family for name, family in FAMILIES.items() if name in named), None)

@@ -29,4 +29,4 @@ def minimax_m2(config: HFConfig) -> ModelSpec:
     rotary_size = count_of(config, "rotary_dim", int(rotary_fraction(config) * head_dim_of(config)))
     mixers = attention_layers(config, rotary_size=rotary_size, qk_norm="projection")
     experts = experts_of(config, "num_local_experts", "intermediate_size", renormalise=True, sigmoid=True)
-    return model_of(config, mixers, [experts] * len(mixers), _RENAMES)
+    return model_of(config, mixers, [experts] * len(mixers), renames=_RENAMES)
