@@ -57,6 +57,7 @@ def test_the_ways_to_name_the_model(line):
         ("--api-key -Xy_z", {"api_key": "-Xy_z"}),
         ("--tool-call-parser minimax_m2", {"tool_call_parser": "minimax-m2"}),
         ("--tool-call-parser Qwen3-Coder", {"tool_call_parser": "qwen3_coder"}),
+        ("--tool-call-parser qwen3_xml", {"tool_call_parser": "qwen3_coder"}),
         ("--reasoning-parser deepseek_r1", {"reasoning_parser": "deepseek-r1"}),
         ("--reasoning-parser minimax_m2_append_think", {"reasoning_parser": "minimax-append-think"}),
         ("--dtype half -tp 2", {"dtype": "float16", "tensor_parallel_size": 2}),

@@ -16,6 +16,7 @@ from minisgl.core.errors import one_line
 from minisgl.core.messages import SYSTEM_ROLES, Chat
 from minisgl.core.tools import Tool
 from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
+from minisgl.text.templates.efforts import effort_substitutes
 from minisgl.text.templates.past_reasoning import ThinkingStyle, with_plain_content, with_reasoning_fields
 from minisgl.text.templates.tool_messages import (
     as_plain_text,
@@ -65,6 +66,7 @@ class ChatTemplate:
         self.tool_order = self.order
         if self.knows_tools:
             self.tool_order = TurnOrder(lambda messages: self._try(messages, Tool(_MARK)), roles)
+        self.efforts = effort_substitutes(self._takes_effort)
         # These would steer transformers, not the template.
         self.reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "self"}
         self.reserved -= {"documents", "kwargs"}
@@ -79,6 +81,8 @@ class ChatTemplate:
         kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
         if refused := sorted(self.reserved.intersection(kwargs)):
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
+        if isinstance(effort := kwargs.get("reasoning_effort"), str):
+            kwargs["reasoning_effort"] = self.efforts.get(effort, effort)
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
         uses_tools = bool(tools) or any("tool_calls" in message for message in messages)
         try:
@@ -117,7 +121,11 @@ class ChatTemplate:
         reply = {"role": "assistant", "content": "", "tool_calls": calls}
         return self._try([{"role": "user", "content": "Hi"}, reply, *results], Tool(_MARK)) is not None
 
-    def _try(self, messages: list[dict[str, Any]], tool: Tool | None = None) -> str | None:
+    def _takes_effort(self, effort: str) -> bool:
+        question = [{"role": "user", "content": "Hi"}]
+        return self._try(question, reasoning_effort=effort, enable_thinking=True) is not None
+
+    def _try(self, messages: list[dict[str, Any]], tool: Tool | None = None, **kwargs: Any) -> str | None:
         """Render a probe conversation, or return None if the template refuses it."""
         try:
             return self.tokenizer.apply_chat_template(
@@ -125,6 +133,7 @@ class ChatTemplate:
                 tools=[described(tool)] if tool else None,
                 chat_template=self.tool_source if tool else self.source,
                 tokenize=False,
+                **kwargs,
             )
         except Exception:
             return None
