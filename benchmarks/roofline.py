@@ -1,4 +1,4 @@
-"""The least time that a workload could take on an H100, in bfloat16."""
+"""The least time that a workload could take on an H100."""
 
 from benchmarks.shapes import Experts, Shape
 from benchmarks.workloads import Workload
@@ -7,6 +7,8 @@ from benchmarks.workloads import Workload
 BYTES_PER_SECOND = 3.0e12
 FLOPS_PER_SECOND = 800e12
 _VALUE_BYTES = 2
+_STATE_BYTES = 4
+_FP8_GAIN = 2  # half the bytes, and by the data sheet twice the rate
 
 
 def least_seconds(shape: Shape, workload: Workload) -> float:
@@ -34,13 +36,26 @@ def _step_seconds(shape: Shape, *, tokens: int, rows: int, kv_tokens: int, pairs
     experts = shape.experts or Experts(count=1, per_token=1, mlp_size=shape.mlp_size)
     query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     projections = 2 * shape.hidden_size * (query_width + kv_width)
-    one_expert = 3 * shape.hidden_size * experts.mlp_size
+    attention_layers, states = shape.layers, 0
+    dense = shape.layers * 3 * shape.hidden_size * experts.shared_mlp_size
+    if delta := shape.gated_delta:
+        attention_layers = shape.layers // delta.period
+        delta_layers = shape.layers - attention_layers
+        projections += shape.hidden_size * query_width  # the output's gate
+        # Queries and keys; values, their gate and the output.
+        heads = 2 * delta.key_heads + 3 * delta.value_heads
+        dense += delta_layers * shape.hidden_size * heads * delta.head_dim
+        states = delta_layers * delta.value_heads * delta.head_dim**2
+    dense += attention_layers * projections
+    one_expert = shape.layers * 3 * shape.hidden_size * experts.mlp_size
     head = shape.hidden_size * shape.vocab_size
+    gain = _FP8_GAIN if shape.fp8 else 1
 
     idle_share = (1 - experts.per_token / experts.count) ** tokens  # of experts, if tokens pick at random
-    layer_values = projections + experts.count * (1 - idle_share) * one_expert + 2 * kv_width * kv_tokens
-    layer_products = tokens * (projections + experts.per_token * one_expert) + 2 * query_width * pairs
-    return max(
-        _VALUE_BYTES * (shape.layers * layer_values + head) / BYTES_PER_SECOND,
-        2 * (shape.layers * layer_products + rows * head) / FLOPS_PER_SECOND,
-    )
+    weights = (dense + experts.count * (1 - idle_share) * one_expert) / gain + head
+    kv = attention_layers * 2 * kv_width * kv_tokens
+    # A state is read and written once a step. A token predicts from it, updates it and reads it out.
+    moved = _VALUE_BYTES * (weights + kv) + _STATE_BYTES * 2 * rows * states
+    products = tokens * ((dense + experts.per_token * one_expert) / gain + 3 * states) + rows * head
+    products += attention_layers * 2 * query_width * pairs
+    return max(moved / BYTES_PER_SECOND, 2 * products / FLOPS_PER_SECOND)

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,17 @@ class Experts:
     count: int
     per_token: int
     mlp_size: int
+    shared_mlp_size: int = 0  # of the expert that every token uses
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    """The layers of a hybrid that keep a recurrent state in place of KV: all but every `period`-th."""
+
+    value_heads: int
+    key_heads: int = 16
+    head_dim: int = 128
+    period: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +46,21 @@ class Shape:
     vocab_size: int = 151_936
     tied: bool = False
     experts: Experts | None = None
+    gated_delta: GatedDelta | None = None  # makes it a Qwen3.5
+    fp8: bool = False  # weights in blocks of 128 x 128
 
+
+_QWEN3_5_MOE = Shape(
+    hidden_size=2048,
+    layers=40,
+    heads=16,
+    kv_heads=2,
+    head_dim=256,
+    mlp_size=512,
+    vocab_size=248_320,
+    experts=Experts(256, 8, 512, shared_mlp_size=512),
+    gated_delta=GatedDelta(value_heads=32),
+)
 
 SHAPES: Mapping[str, Shape] = MappingProxyType(
     {
@@ -52,6 +77,18 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         "qwen3-30b-a3b": Shape(
             hidden_size=2048, layers=48, heads=32, kv_heads=4, mlp_size=6144, experts=Experts(128, 8, 768)
         ),
+        "qwen3.5-27b": Shape(
+            hidden_size=5120,
+            layers=64,
+            heads=24,
+            kv_heads=4,
+            head_dim=256,
+            mlp_size=17408,
+            vocab_size=248_320,
+            gated_delta=GatedDelta(value_heads=48),
+        ),
+        "qwen3.5-35b-a3b": _QWEN3_5_MOE,
+        "qwen3.5-35b-a3b-fp8": replace(_QWEN3_5_MOE, fp8=True),
     }
 )
 
@@ -115,6 +152,34 @@ def hf_config(shape: Shape) -> dict[str, Any]:
         config["num_experts_per_tok"] = shape.experts.per_token
         config["moe_intermediate_size"] = shape.experts.mlp_size
         config["norm_topk_prob"] = True
+    if shape.gated_delta:
+        del config["rope_theta"]
+        config |= _qwen3_5_config(shape, shape.gated_delta)
+    if shape.fp8:
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        }
+    return config
+
+
+def _qwen3_5_config(shape: Shape, delta: GatedDelta) -> dict[str, Any]:
+    kinds = ["linear_attention"] * (delta.period - 1) + ["full_attention"]
+    config: dict[str, Any] = {
+        "architectures": ["Qwen3_5MoeForCausalLM" if shape.experts else "Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_moe_text" if shape.experts else "qwen3_5_text",
+        "layer_types": [kinds[layer % delta.period] for layer in range(shape.layers)],
+        "linear_num_key_heads": delta.key_heads,
+        "linear_num_value_heads": delta.value_heads,
+        "linear_key_head_dim": delta.head_dim,
+        "linear_value_head_dim": delta.head_dim,
+        "linear_conv_kernel_dim": 4,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
+    }
+    if shape.experts:
+        config["shared_expert_intermediate_size"] = shape.experts.shared_mlp_size
     return config
 
 

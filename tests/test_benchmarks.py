@@ -7,13 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import chaos, footprint, offline, online, scaling, soak, speculation, structured
+from benchmarks import agent, chaos, footprint, offline, online, scaling, soak, speculation, structured
+from benchmarks.conversations import Conversations, reusable_tokens
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths, Workload
+from minisgl import LLM
 from tests.servers import Server, wait_until
 
 TINY = Shape(hidden_size=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_size=32, vocab_size=10_001)
+FEW_AGENTS = Conversations(count=3, turns=3, system=100, user=(20, 30), thought=(2, 4), answer=(2, 4))
 
 
 def printed_rows(capsys):
@@ -39,6 +42,9 @@ def counted(server, name):
         ("qwen3-8b", "single", 197),
         ("qwen3-8b", "small", 2_628),
         ("qwen3-8b", "prefix", 16_169),
+        ("qwen3.5-27b", "single", 58),
+        ("qwen3.5-35b-a3b-fp8", "single", 828),
+        ("qwen3.5-35b-a3b-fp8", "batch", 7_869),
     ],
 )
 def test_workloads_and_shapes_give_the_published_roofline(shape, name, tokens_per_second):
@@ -99,12 +105,14 @@ def test_scaling(monkeypatch, capsys):
     assert 0.1 < rows[0]["host_peak_gb"] <= rows[1]["host_peak_gb"] < 100
 
 
-def test_online(tmp_path, capsys):
+def test_online_and_agent_on_a_server(tmp_path, capsys):
     write_model(TINY, tmp_path)
     with Server(tmp_path, "--dummy-weight", "--num-pages", 8192) as server:
         online.main(["--port", server.url.rpartition(":")[2], "--requests", "3", "--rate", "100"])
         tokens = sum(arrival.max_tokens for arrival in online.draw_arrivals(3, 100, 6000, 0))
         wait_until(lambda: counted(server, "output_tokens") == tokens, "the server to count each token")
+        agents = agent.on_server(int(server.url.rpartition(":")[2]), FEW_AGENTS)
+    assert_all_was_reused(agents)
     [row] = printed_rows(capsys)
     assert 0.9 < row["chunks/token"] <= 1
     for name in ("ttft_ms", "gap_ms", "total_ms"):
@@ -112,6 +120,44 @@ def test_online(tmp_path, capsys):
     assert 0 < row["ttft_ms"]["p50"] < row["total_ms"]["p50"]
     assert row["gap_ms"]["p50"] < row["total_ms"]["p50"]
     assert row["tok/s"] - 1 < 1000 * tokens / row["total_ms"]["p50"]  # the run outlasts any of its requests
+
+
+def assert_all_was_reused(row):
+    assert 0.6 < row["hit_rate"] < 0.8
+    assert 0.9 < row["of_reusable"] <= 1 and 0.7 < row["of_reusable_history"] <= row["of_reusable"]
+    for name in ("first_ttft_ms", "later_ttft_ms"):
+        assert 0 < row[name]["p50"] <= row[name]["p99"] <= 1000 * row["s"] + 5
+
+
+def test_agent_on_an_llm_that_goes_on_working(tiny_llama):
+    with LLM(tiny_llama, num_pages=2048) as llm:
+        before = llm.generate("Hello " * 9, {"temperature": 0, "max_tokens": 4})
+        assert_all_was_reused(agent.on_llm(llm, FEW_AGENTS))
+        assert llm.generate("Hello " * 9, {"temperature": 0, "max_tokens": 4}) == before
+
+
+def test_agent_finds_no_reuse_without_a_prefix_cache(tiny_llama, capsys):
+    keywords = '{"num_pages": 1024, "cache_type": "naive"}'
+    agent.main(
+        [str(tiny_llama), "--conversations", "2", "--turns", "1", "--system", "9", "--kwargs", keywords]
+    )
+    [row] = printed_rows(capsys)
+    assert row["hit_rate"] == row["of_reusable"] == 0 and row["later_ttft_ms"] == {}
+
+
+def test_reusable_tokens_are_those_that_were_computed():
+    exchanges = [([1, 2, 3], [4, 5]), ([1, 2, 3], [6]), ([1, 2, 3, 4, 5, 6], [7]), ([1, 9, 3], [4])]
+    assert list(reusable_tokens(exchanges)) == [0, 2, 4, 1]
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_dropped_thought_parts_the_next_prompt_before_the_end_of_the_last(keeps):
+    turns = []
+    for turn in replace(FEW_AGENTS, keeps_thoughts=keeps).clients()[0]:
+        turn.reply = [20_000] * turn.max_tokens
+        turns.append(turn)
+    reusable = [len(turn.prompt) + (turn.max_tokens - 1 if keeps else -2) for turn in turns[:-1]]
+    assert list(reusable_tokens((turn.prompt, turn.reply) for turn in turns)) == [0, *reusable]
 
 
 def test_structured_on_a_shape_with_a_borrowed_tokenizer(tiny_llama, tmp_path, monkeypatch, capsys):
