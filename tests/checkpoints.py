@@ -1,7 +1,9 @@
 """Tiny random checkpoints, written by transformers so that they have the real files and tensor names."""
 
 import json
+import re
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -132,3 +134,26 @@ def _random_model(family, settings):
 def edit_json(path, *, remove=(), **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove} | changes))
+
+
+def edit_tensors(folder, change):
+    """`change` takes the tensors by their names, and returns those to store."""
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(change(safetensors.torch.load(file.read_bytes())), file, {"format": "pt"})
+
+
+def stacked_experts(tensors):
+    """The same tensors with each layer's experts in two stacks, and their FP8 scales in two more."""
+    stacks, others = {}, {}
+    for name, tensor in tensors.items():
+        if not (match := re.fullmatch(r"(.+experts)\.(\d+)\.(\w+)_proj\.weight(.*)", name)):
+            others[name] = tensor
+            continue
+        stack = f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj{match[4]}"
+        stacks.setdefault(stack, {}).setdefault(int(match[2]), {})[match[3]] = tensor
+    return others | {
+        name: torch.stack(
+            [torch.cat([one[key] for key in sorted(one)]) for _, one in sorted(experts.items())]
+        )
+        for name, experts in stacks.items()
+    }

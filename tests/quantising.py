@@ -9,7 +9,7 @@ import torch
 from minisgl.layers.weights import weights_of, write_weight
 from tests.checkpoints import GLM, MINIMAX, edit_json, write_checkpoint
 
-_STAY_FLOATS = ("embed_tokens", "lm_head", ".gate.", "weights_proj")
+_STAY_FLOATS = ("embed_tokens", "lm_head", "gate.", "weights_proj", "in_proj_a", "in_proj_b", "visual")
 
 
 def block_fp8(weight, size):

@@ -27,6 +27,7 @@ from minisgl.checkpoint.overrides import with_overrides
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
+from minisgl.models.wrapped_config import TEXT_CONFIG, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -147,6 +148,14 @@ class _Loader:
 def _read_config(checkpoint: Checkpoint) -> Any:
     """With --hf-overrides in the file, since transformers derives other settings as it reads one."""
     settings = with_overrides(read_json(Path(checkpoint.folder, CONFIG)), checkpoint.hf_overrides)
+    if text := settings.get(TEXT_CONFIG):
+        # transformers seeks the quantisation only outside, and for a text model the tied head only inside.
+        ours = unwrapped(settings)
+        text.pop("quantization_config", None)
+        if "quantization_config" in ours:
+            settings["quantization_config"] = ours["quantization_config"]
+        if "tie_word_embeddings" in ours:
+            text["tie_word_embeddings"] = ours["tie_word_embeddings"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(settings))
         try:

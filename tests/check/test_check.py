@@ -1,6 +1,7 @@
 """`minisgl check` passes a right model, fails a wrong one, and says when it has no reference."""
 
 import gc
+import json
 import math
 import os
 import re
@@ -22,7 +23,7 @@ from minisgl.layers.rope import Rope
 from minisgl.models.decoder import Decoder
 from minisgl.scheduler.shared_prefixes import MIN_SAVED_TOKENS
 from minisgl.worker.worker import Worker
-from tests.checkpoints import GLM, MINIMAX, edit_json, write_checkpoint
+from tests.checkpoints import GLM, MINIMAX, edit_json, edit_tensors, stacked_experts, write_checkpoint
 from tests.quantising import quantise_checkpoint
 
 SHORT = "--max-seq-len-override 48"
@@ -105,6 +106,28 @@ def test_flags_are_served(check, tiny_llama, flags, shown):
 
 def test_a_model_with_experts_and_latent_attention_passes(check, tmp_path):
     assert check(write_checkpoint(tmp_path, "glm_moe_dsa", **GLM), f"{SHORT} --dtype float32")[0] == 0
+
+
+def test_a_wrapped_hybrid_passes_through_the_prefix_cache(check, tmp_path):
+    config = write_checkpoint(tmp_path, "qwen3_5", tie_word_embeddings=True) / "config.json"
+    text = json.loads(config.read_text())["text_config"]
+    del text["tie_word_embeddings"]  # published configs have it only outside
+    edit_json(config, text_config=text)
+    status, report = check(tmp_path, "--max-seq-len-override 128 --dtype float32")
+    assert status == 0 and "256 tokens came from the prefix cache" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["stacked", "fp8"])
+def test_a_wrapped_hybrid_with_experts_passes_with_yarn(check, tmp_path, stored):
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    folder = write_checkpoint(tmp_path / "model", "qwen3_5_moe", **WHOLE_BLOCKS, **sizes)
+    if stored == "fp8":
+        folder = quantise_checkpoint(folder)
+    else:
+        edit_tensors(folder, stacked_experts)
+    yarn = '{"text_config":{"rope_parameters":{"rope_type":"yarn","factor":4.0}}}'
+    assert check(folder, f"{SHORT} --dtype float32 --device cpu --hf-overrides {yarn}")[0] == 0
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

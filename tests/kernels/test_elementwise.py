@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.activation import silu_and_multiply
@@ -56,6 +57,20 @@ def test_whole_norms_and_partial_or_adjacent_rope(dtype, rotating, adjacent):
         means, (keys, values) = measure(qkv, 6 * 24, 2 * 24, 0.5), torch.ones(2, 1, 4, 2, 24, dtype=dtype)
         queries = rotate(qkv, cos_sin, keys, values, kv_indices, *norms, 1e-6, means, adjacent)
         results.append((means, queries, keys, values))
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+def test_gated_heads_of_256_with_float32_norms(dtype):
+    qkv, gates = torch.randn(3, (5 + 2 + 5) * 256, dtype=dtype).tensor_split([7 * 256], dim=1)
+    cos_sin, kv_indices, norms = torch.randn(3, 2, 32), torch.randperm(4).int()[:3], torch.randn(2, 256)
+    results = []
+    for rotate, gate in zip(twins(rotate_and_cache), twins(multiply_by_sigmoid), strict=True):
+        keys, values = torch.ones(2, 1, 4, 1, 256, dtype=dtype)
+        queries = rotate(qkv, cos_sin, keys, values, kv_indices, *norms, 1e-6).flatten(1)
+        gate(gated := queries.clone(), gates)
+        assert_close(gated, queries * gates.float().sigmoid())
+        results.append((queries, keys, values))
     for expected, actual in zip(*results, strict=True):
         assert_close(actual, expected)
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.determinism import count_results
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
-from tests.checkpoints import GLM, MINIMAX, write_checkpoint
+from tests.checkpoints import GLM, HYBRID, MINIMAX, write_checkpoint
 from tests.quantising import quantise_checkpoint
 from tests.ranks import check_collectives, on_ranks
 from tests.reference import (
@@ -151,6 +151,52 @@ def test_large_families_with_quantised_experts_agree(tmp_path, family, method, r
     assert_agrees(quantise_checkpoint(twin, method, skip=skip), twin=twin, **ranks)
 
 
+HYBRID_SIZES = (
+    SIZES
+    | HYBRID
+    | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+)
+
+
+@pytest.fixture(scope="module")
+def hybrid_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5", **HYBRID_SIZES)
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"tensor_parallel_size": 2, "gpu_ids": "0,0"}], ids=["one rank", "two"]
+)
+def test_a_hybrid_agrees(hybrid_folder, flags):
+    assert_agrees(hybrid_folder, **flags)
+
+
+def test_a_hybrid_agrees_after_a_cache_hit_and_stays_within_the_memory_plan(hybrid_folder):
+    greedy = SamplingParams(max_tokens=20, ignore_eos=True, logprobs=0)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    with LLM(hybrid_folder, "bfloat16", num_pages=65536, max_running_requests=16) as llm:
+        plan = llm._engine.executor.memory
+        llm.generate([LONG[i:] for i in range(1, 4)] + PROMPTS, greedy)
+        prompt = LONG + llm.generate(LONG, greedy)[0]["token_ids"] + [7] * 9
+        (output,) = llm.generate(prompt, greedy)
+    assert torch.cuda.max_memory_reserved() - before <= sum(plan.parts.values())
+    assert output["cached_tokens"] > len(LONG) - 64
+    logits = reference_logits(reference_model(hybrid_folder), prompt, output["token_ids"])
+    expected = logits.log_softmax(1)[range(20), output["token_ids"]]
+    assert (torch.tensor([one["logprob"] for one in output["logprobs"]]) - expected).abs().mean() < 0.05
+
+
+def test_an_fp8_hybrid_with_experts_loses_about_as_much_as_rounding_the_weights_did(tmp_path):
+    """All experts are chosen, or rounding would change the choice, and hide a fault in its noise."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 4}
+    widths = {"moe_intermediate_size": 384, "shared_expert_intermediate_size": 384}
+    folder = write_checkpoint(tmp_path / "model", "qwen3_5_moe", **HYBRID_SIZES, **experts, **widths)
+    assert_fp8_loses_little(folder, tmp_path, "auto")
+
+
 @pytest.fixture
 def glm_folder(tmp_path):
     """All keys and experts are chosen, or rounding would change the choice, and hide a fault in its noise."""
@@ -164,7 +210,10 @@ def glm_folder(tmp_path):
 
 @pytest.mark.parametrize(("model", "cache"), [("folder", "auto"), ("folder", "fp8"), ("glm_folder", "fp8")])
 def test_fp8_arithmetic_loses_about_as_much_as_rounding_the_weights_did(request, tmp_path, model, cache):
-    folder = request.getfixturevalue(model)
+    assert_fp8_loses_little(request.getfixturevalue(model), tmp_path, cache)
+
+
+def assert_fp8_loses_little(folder, tmp_path, cache):
     quantised = quantise_checkpoint(twin := shutil.copytree(folder, tmp_path / "twin"))
     sizes = {"num_pages": 16384, "max_running_requests": 16, "max_prefill_length": 1024}
     outputs, logits = record(Config(str(quantised), "bfloat16", kv_cache_dtype=cache, **sizes))
@@ -177,7 +226,7 @@ def test_fp8_arithmetic_loses_about_as_much_as_rounding_the_weights_did(request,
     assert ours <= 1.5 * rounding
 
 
-@pytest.mark.parametrize("model", ["folder", "moe_folder"])
+@pytest.mark.parametrize("model", ["folder", "moe_folder", "hybrid_folder"])
 def test_the_deterministic_mode_agrees_and_gives_one_result_amid_traffic(request, model):
     assert_agrees(folder := request.getfixturevalue(model), deterministic=True)
     with LLM(folder, "bfloat16", num_pages=16384, max_running_requests=64, deterministic=True) as llm:

@@ -47,6 +47,9 @@ def replayed(monkeypatch):
     [
         ("qwen2", TINY | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
         ("qwen3_moe", MOE | TINY | {"num_experts": 4, "num_experts_per_tok": 2}),
+        pytest.param(
+            "qwen3_5_moe", {"num_attention_heads": 2, "num_key_value_heads": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_padded_steps_equal_transformers(tmp_path, replayed, family, sizes):
