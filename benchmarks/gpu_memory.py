@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             least_free = min(least_free, torch.cuda.mem_get_info()[0])
     plan, preemptions = work.result()
     planned, peak = sum(plan.parts.values()), plan.budget.free_bytes - least_free
-    stored = plan.parts["weights"] + plan.parts["KV"]
+    stored = plan.parts["weights"] + plan.parts["KV"] + plan.parts.get("states", 0)
     sizes = {"planned": planned, "peak": peak, "other_planned": planned - stored, "other_peak": peak - stored}
     figures = {f"{name}_gib": round(size / GIB, 2) for name, size in sizes.items()}
     print(json.dumps(figures | {"context": plan.capacity.max_seq_len, "preemptions": preemptions}))
