@@ -12,8 +12,15 @@ from minisgl_kernels.selection import choose_kernels
 
 WIDTH = 4
 TINY = (1, 2, 32, 16)  # key heads, value heads, key_dim, value_dim
+REAL = (16, 48, 128, 128)
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 both_twins = pytest.mark.parametrize("triton", [False, True], ids=["torch", "triton"])
+both_twins_slowly = pytest.mark.parametrize(  # Triton's interpreter takes seconds
+    "triton",
+    [False, pytest.param(True, marks=() if torch.cuda.is_available() else pytest.mark.slow)],
+    ids=["torch", "triton"],
+)
 
 
 class Layer:
@@ -112,7 +119,7 @@ def test_uneven_rows_go_on_across_prefills_and_decodes(triton, dtype):
     layer.check()
 
 
-@both_twins
+@both_twins_slowly
 def test_snapshots_hold_the_state_at_any_length(triton):
     prefill, layer = choose_kernels(triton).gated_delta_prefill, Layer([90, 9], torch.float32, spare_blocks=7)
     layer.step(prefill, {0: 5, 1: 3}, {0: [(2, 3), (6, 9)]})
@@ -121,3 +128,56 @@ def test_snapshots_hold_the_state_at_any_length(triton):
     for block, slot, length in [(3, 0, 2), (4, 0, 69), (5, 0, 6), (6, 0, 80), (7, 1, 9), (8, 1, 5)]:
         layer.check_block(block, slot, length)
     assert layer.state[9].isnan().all() and layer.conv_state[9].isnan().all()  # lengths outside the step
+
+
+@both_twins_slowly
+@pytest.mark.parametrize("a_log", [-12, 5], ids=["no decay", "strong decay"])
+def test_repeated_tokens_stay_accurate(triton, dtype, a_log):
+    layer = Layer([128], dtype)
+    layer.weights.a_log.fill_(a_log)
+    inputs, heads = layer.inputs[0], TINY[1]
+    inputs[:] = inputs[0].clone()
+    inputs[:, -2 * heads : -heads] = 8  # beta is nearly 1
+    inputs[40:, -heads:] = -9  # and from here the decay is weak
+    layer.step(choose_kernels(triton).gated_delta_prefill, {0: 128})
+    layer.check()
+
+
+@both_twins_slowly
+def test_invariant_kernels_give_the_same_bits_however_the_tokens_come(triton, dtype):
+    kernels, scale = choose_kernels(triton, invariant=True), 20 if torch.cuda.is_available() else 1
+    shape = REAL if scale > 1 and dtype == torch.bfloat16 else TINY
+    whole, pieces = (Layer([7 * scale, 3], dtype, shape) for _ in range(2))
+    pieces.weights, pieces.inputs = whole.weights, whole.inputs
+    whole.step(kernels.gated_delta_prefill, {0: 7 * scale}, {0: [(2 * scale + 1, 3)]})
+    pieces.step(kernels.gated_delta_prefill, {1: 3, 0: 2 * scale})
+    pieces.step(kernels.gated_delta_decode, {0: 1})
+    assert torch.equal(pieces.state[1], whole.state[3])
+    pieces.step(kernels.gated_delta_prefill, {0: 5 * scale - 1})
+    assert torch.equal(pieces.outputs[0], whole.outputs[0]) and torch.equal(pieces.state[1], whole.state[1])
+    pieces.check()
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [REAL, (16, 32, 128, 128)])
+def test_real_widths_with_many_rows(shape):
+    counts = dict(enumerate([300, 0, 1, 64, 129, *[0, 3] * 10]))
+    kernels, layer = (
+        choose_kernels(True),
+        Layer([count + 2 for count in counts.values()], torch.bfloat16, shape),
+    )
+    layer.step(kernels.gated_delta_prefill, counts, {0: [(100, 26), (256, 27)]})
+    layer.step(kernels.gated_delta_decode, dict.fromkeys(counts, 1))
+    layer.step(kernels.gated_delta_prefill, dict.fromkeys(counts, 1))
+    layer.check()
+    layer.check_block(26, 0, 100)
+    layer.check_block(27, 0, 256)
+
+
+@needs_gpu
+def test_the_error_stays_small_over_32k_tokens():
+    layer = Layer([32768], torch.bfloat16, REAL)
+    layer.weights.a_log.copy_(torch.linspace(-12, 1, REAL[1]))
+    for _ in range(4):
+        layer.step(choose_kernels(True).gated_delta_prefill, {0: 8192})
+    layer.check()

@@ -34,9 +34,9 @@ class GatedDeltaWeights(NamedTuple):
 
 
 def scratch_bytes(key_heads: int, value_heads: int, key_dim: int, value_dim: int, itemsize: int) -> int:
-    """What a prefill allocates for each token of the step. Nothing is allocated for each row."""
+    """What a prefill allocates for each token of the step, decode rows' included. A row adds nothing."""
     convolved = 2 * key_heads * key_dim + value_heads * value_dim
-    return (convolved + 2 * value_heads * CHUNK) * itemsize + 2 * value_heads * 4
+    return (convolved + 2 * value_heads * CHUNK) * itemsize + 4 * value_heads * 4
 
 
 def gated_delta_decode(
