@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minisgl.attention.backend import AttentionShape, Rows
@@ -57,8 +58,18 @@ class LongPrompts:
 
 
 def _suits_cudnn(shape: AttentionShape) -> bool:
-    return (
-        shape.dtype != torch.float32
-        and shape.head_dim in (64, 128)
-        and torch.cuda.get_device_capability(shape.device)[0] == 9
+    if shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
+        return False
+    is_hopper = torch.cuda.get_device_capability(shape.device)[0] == 9
+    return is_hopper and (shape.head_dim < 256 or _cudnn_takes(shape))
+
+
+def _cudnn_takes(shape: AttentionShape) -> bool:
+    """Asks PyTorch, since which releases of it and of cuDNN take heads of 256 has changed more than once."""
+    q, kv = (
+        torch.empty(1, 64, heads, shape.head_dim, dtype=shape.dtype, device=shape.device).transpose(1, 2)
+        for heads in (shape.heads, shape.kv_heads)
     )
+    no_mask, no_dropout, is_causal, enable_gqa = None, 0.0, True, True
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return can_use_cudnn_attention(SDPAParams(q, kv, kv, no_mask, no_dropout, is_causal, enable_gqa))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from minisgl import LLM, StartupError
-from minisgl.attention import flash_attn_backends, flashinfer_backend
+from minisgl.attention import flash_attn_backends, flashinfer_backend, long_prompts
 from minisgl.attention.backend import AttentionShape, LatentShape, Rows
 from minisgl.attention.selection import choose_mixer_backend
 from minisgl.attention.torch_backend import TorchBackend
@@ -216,6 +216,43 @@ def test_refusals(machine, name, generation, changes, message):
     machine(generation)
     with pytest.raises(StartupError, match=message):
         choose(name, dataclasses.replace(SHAPE, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "generation"), [("fa", 8), ("fa", 9), ("fi", 8), ("trtllm", 9), ("trtllm", 10)]
+)
+def test_each_library_takes_heads_of_256_and_refuses_what_it_cannot(machine, monkeypatch, name, generation):
+    wrappers = dict.fromkeys(
+        ("BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"), Mock()
+    )
+    flashinfer = types.SimpleNamespace(**wrappers)
+    machine(generation, flash_attn=Version2, flash_attn_interface=Version3, flashinfer=flashinfer)
+    monkeypatch.setattr(flashinfer_backend, "card_of", lambda _: Card(132, True, True))
+    shape = dataclasses.replace(SHAPE, heads=24, kv_heads=4, head_dim=256)
+    assert choose(name, shape).decode.name.startswith(name)
+    with pytest.raises(StartupError, match=f"{name} needs a head size of .*256, and this model's is 512"):
+        choose(name, dataclasses.replace(shape, head_dim=512))
+    with pytest.raises(StartupError, match=f"{name} can't read an FP8 cache"):
+        choose(name, dataclasses.replace(shape, fp8_cache=True))
+
+
+@pytest.mark.parametrize(
+    ("generation", "head_dim", "pytorch_agrees", "uses_cudnn"),
+    [(9, 256, True, True), (9, 256, False, False), (8, 256, True, False), (9, 128, False, True)],
+)
+def test_cudnn_gets_long_prompts_with_heads_of_256_only_if_pytorch_agrees(
+    machine, monkeypatch, generation, head_dim, pytorch_agrees, uses_cudnn
+):
+    def can_use(params):
+        assert params.query.shape[1::2] == (4, 256) and params.key.shape[1::2] == (2, 256)
+        assert params.is_causal and params.enable_gqa
+        return pytorch_agrees
+
+    machine(generation)
+    monkeypatch.setattr(long_prompts, "can_use_cudnn_attention", can_use)
+    rows = Rows(scattered_rows([4096], [4096], 16)[0], [4096], [0, 4096], 16)
+    found = long_prompts.LongPrompts.find(rows, dataclasses.replace(SHAPE, head_dim=head_dim))
+    assert (found is not None) == uses_cudnn
 
 
 @pytest.mark.parametrize(("device", "own", "other"), [("meta", "triton", "fi"), ("cpu", "torch", "triton")])

@@ -122,6 +122,13 @@ def test_an_fp8_cache_is_read_as_exactly_as_its_floats(dtype):
     check_decode(dtype, [70, 65, 1], 4, 2, 32, 16, None, groups=[(64, [0, 1])], fp8=True)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_heads_of_256_in_groups_of_six(fp8):
+    dtype, shape = torch.bfloat16 if torch.cuda.is_available() else torch.float16, (6, 1, 256, 16, None)
+    check(dtype, [45, 3], [80, 3], *shape, fp8=fp8)
+    check_decode(dtype, [70, 65, 1], *shape, num_splits=2, groups=[(64, [0, 1])], fp8=fp8)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 def test_sizes_that_fill_a_gpu():
     shape = (32, 8, 128, 16, None)
@@ -133,3 +140,10 @@ def test_sizes_that_fill_a_gpu():
     check_decode(torch.bfloat16, [130_000, 5], *shape, num_splits=16, fp8=True)
     check_decode(torch.bfloat16, lengths, *shape, num_splits=66, fp8=True)
     check(torch.bfloat16, [2000], [130_000], *shape, fp8=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
+def test_heads_of_256_that_fill_a_gpu():
+    shape = (24, 4, 256, 16, None)
+    check(torch.bfloat16, [1000, 300, 1], [1000, 9000, 77], *shape)
+    check_decode(torch.bfloat16, torch.randint(1, 1000, (100,)).tolist(), *shape, num_splits=66)

@@ -1,4 +1,7 @@
-"""Tile sizes and launch options for decode attention. They were tuned on an H100, timing whole layers."""
+"""Tile sizes and launch options for decode attention.
+
+Those for heads of up to 128 were tuned on an H100, timing whole layers.
+"""
 
 from typing import NamedTuple
 
@@ -24,6 +27,10 @@ def split_tiling(row_heads: int, dim: int, item_bytes: int) -> SplitTiling:
     programs.
     """
     head_bytes, more = dim * max(2, item_bytes), item_bytes == 1
+    if _is_wide_and_16_bit(dim, max(2, item_bytes)):
+        if row_heads <= 128:
+            return SplitTiling(32, 4, 5, programs=1 + more, prefetch_keys=64, pdl=True)
+        return SplitTiling(32, 2, 5, programs=4 if more else 2)
     if head_bytes > 256:
         return SplitTiling(32, 4, 2, programs=2)
     keys = 64 if head_bytes <= 128 else 32
@@ -38,9 +45,11 @@ def num_kv_splits(num_rows: int, kv_heads: int, dim: int, item_bytes: int, card:
     return max(1, programs * card.multiprocessors // kv_heads)
 
 
-def cascade_tiling(head_bytes: int, card: Card) -> tuple[int, int, int, int]:
+def cascade_tiling(dim: int, item_bytes: int, card: Card) -> tuple[int, int, int, int]:
     """The cascade kernel's (queries per tile, keys per tile, warps, pipeline stages)."""
-    return (64, 64, 4, 5 if card.has_large_tiles else 3) if head_bytes <= 256 else (32, 32, 4, 2)
+    if _is_wide_and_16_bit(dim, item_bytes):
+        return (64, 32, 4, 5) if card.has_large_tiles else (64, 32, 8, 3)
+    return (64, 64, 4, 5 if card.has_large_tiles else 3) if dim * item_bytes <= 256 else (32, 32, 4, 2)
 
 
 def merge_tiling(num_rows: int) -> tuple[int, int, int]:
@@ -49,3 +58,8 @@ def merge_tiling(num_rows: int) -> tuple[int, int, int]:
     The fewer the rows, the more splits each is cut into, and so the more partial results it has.
     """
     return (1, 8, 1) if num_rows <= 16 else (8, 2, 4)
+
+
+def _is_wide_and_16_bit(dim: int, item_bytes: int) -> bool:
+    """Whether a head is padded to 256 numbers of 16 bits."""
+    return 128 < dim <= 256 and item_bytes == 2

@@ -153,7 +153,8 @@ def _attend_to_split(
             kv_indices = find_kv_indices(
                 pages, tl.minimum(begin + tl.arange(0, PREFETCH_KEYS), end - 1), PAGE_SIZE
             )
-            at = kv_indices[:, None] * (KV_HEADS * DIM) + tl.minimum(tl.arange(0, 2) * 64, DIM - 1)[None, :]
+            cache_lines = tl.minimum(tl.arange(0, 4 if DIM > 128 else 2) * 64, DIM - 1)
+            at = kv_indices[:, None] * (KV_HEADS * DIM) + cache_lines[None, :]
             prefetch(keys + at)
             prefetch(values + at)
         if not AFTER_CASCADE:
@@ -282,7 +283,7 @@ def decode_attention(
     constants, card = attention_constants(queries, keys, scale), card_of(queries.device)
     (_, heads, dim), kv_heads, group = queries.shape, constants["KV_HEADS"], constants["GROUP"]
     num_rows, num_splits = rows.slots.shape[0], schedule.first_rows.shape[0]
-    block_queries, block_keys, warps, stages = cascade_tiling(dim * queries.element_size(), card)
+    block_queries, block_keys, warps, stages = cascade_tiling(dim, queries.element_size(), card)
     full_tiles = cdiv(num_rows * group, block_queries)
     prefix_splits = max(4, min(16, card.multiprocessors // (full_tiles * kv_heads))) if shared else 0
 

@@ -115,7 +115,7 @@ def _launch(
         # With one tiling for all batches, that fixes the order of summation.
         window = window or 2**30
     block_queries, block_keys, warps, stages = prefill_tiling(
-        tokens * heads, constants["BLOCK_DIM"] * queries.element_size(), card, invariant
+        tokens * heads, constants["BLOCK_DIM"], queries.element_size(), card, invariant
     )
     num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
     _prefill[(num_tiles * constants["KV_HEADS"],)](
@@ -133,12 +133,21 @@ prefill_attention = partial(_launch, invariant=False)
 invariant_prefill_attention = partial(_launch, invariant=True)
 
 
-def prefill_tiling(pairs: int, head_bytes: int, card: Card, invariant: bool) -> tuple[int, int, int, int]:
+def prefill_tiling(
+    pairs: int, dim: int, item_bytes: int, card: Card, invariant: bool
+) -> tuple[int, int, int, int]:
     """Choose (queries per tile, keys per tile, warps, pipeline stages).
 
-    `pairs` is tokens x query heads. The smaller tiles fit in Ada's 99 KB of shared memory.
+    `pairs` is tokens x query heads, and `dim` the head size rounded up to a power of two. The smaller tiles
+    fit in Ada's 99 KB of shared memory.
     """
-    if head_bytes > 256:
+    if dim == 256 and item_bytes == 2:
+        # The output tile takes half of the registers, so a key tile has half the keys.
+        if not card.has_large_tiles:
+            return 64, 32, 8, 3
+        overfills_the_card = pairs > 64 * card.multiprocessors  # which runs one such program on each SM
+        return (128, 32, 8, 5) if overfills_the_card and not invariant else (64, 32, 4, 5)
+    if dim * item_bytes > 256:
         return 32, 32, 4, 2
     if invariant:
         return 64, 64, 4, 5 if card.has_large_tiles else 3
