@@ -129,6 +129,11 @@ def test_heads_of_256_in_groups_of_six(fp8):
     check_decode(dtype, [70, 65, 1], *shape, num_splits=2, groups=[(64, [0, 1])], fp8=fp8)
 
 
+def test_heads_of_256_in_float32():
+    check(torch.float32, [5], [40], 6, 1, 256, 16, None)
+    check_decode(torch.float32, [70, 65], 3, 1, 256, 16, None, num_splits=2, groups=[(64, [0, 1])])
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 def test_sizes_that_fill_a_gpu():
     shape = (32, 8, 128, 16, None)

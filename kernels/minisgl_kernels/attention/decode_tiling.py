@@ -49,6 +49,8 @@ def cascade_tiling(dim: int, item_bytes: int, card: Card) -> tuple[int, int, int
     """The cascade kernel's (queries per tile, keys per tile, warps, pipeline stages)."""
     if _is_wide_and_16_bit(dim, item_bytes):
         return (64, 32, 4, 5) if card.has_large_tiles else (64, 32, 8, 3)
+    if dim * item_bytes > 512:
+        return 16, 16, 8, 2
     return (64, 64, 4, 5 if card.has_large_tiles else 3) if dim * item_bytes <= 256 else (32, 32, 4, 2)
 
 

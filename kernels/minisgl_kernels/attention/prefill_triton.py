@@ -147,6 +147,8 @@ def prefill_tiling(
             return 64, 32, 8, 3
         overfills_the_card = pairs > 64 * card.multiprocessors  # which runs one such program on each SM
         return (128, 32, 8, 5) if overfills_the_card and not invariant else (64, 32, 4, 5)
+    if dim * item_bytes > 512:
+        return 16, 16, 8, 2
     if dim * item_bytes > 256:
         return 32, 32, 4, 2
     if invariant:
