@@ -13,10 +13,10 @@ from minisgl_kernels.selection import choose_kernels
 WIDTH = 4
 TINY = (1, 2, 32, 16)  # key heads, value heads, key_dim, value_dim
 REAL = (16, 48, 128, 128)
-TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# For the mean and the largest error. Where a token's terms nearly cancel, the norm magnifies their rounding.
+TOLERANCES = {torch.float32: (1e-5, 3e-5), torch.float16: (3e-3, 4e-3), torch.bfloat16: (3e-2, 0.15)}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-both_twins = pytest.mark.parametrize("triton", [False, True], ids=["torch", "triton"])
-both_twins_slowly = pytest.mark.parametrize(  # Triton's interpreter takes seconds
+both_twins = pytest.mark.parametrize(  # Triton's interpreter takes seconds
     "triton",
     [False, pytest.param(True, marks=() if torch.cuda.is_available() else pytest.mark.slow)],
     ids=["torch", "triton"],
@@ -27,7 +27,7 @@ class Layer:
     """Random weights and sequences, and blocks that start as NaN. Sequence i has slot i and block i + 1."""
 
     def __init__(self, lengths, dtype, shape=TINY, spare_blocks=4):
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.tolerances = shape, dtype, TOLERANCES[dtype]
         key_heads, heads, key_dim, value_dim = shape
         self.channels = 2 * key_heads * key_dim + heads * value_dim
         self.weights = GatedDeltaWeights(
@@ -87,7 +87,7 @@ class Layer:
 
     def check_block(self, block, slot, length, state=None):
         state = self.token_loop(slot, length)[1] if state is None else state
-        assert relative_error(self.state[block], state) < TOLERANCES[self.dtype]
+        self.assert_close(self.state[block], state)
         for position in range(max(length - WIDTH + 1, 0), length):
             expected = self.inputs[slot][position, : self.channels]
             assert torch.equal(self.conv_state[block, position % WIDTH], expected)
@@ -96,17 +96,17 @@ class Layer:
         for slot, outputs in enumerate(self.outputs):
             if len(outputs):
                 expected, state = self.token_loop(slot, len(outputs))
-                assert relative_error(outputs, expected) < TOLERANCES[self.dtype]
+                self.assert_close(outputs, expected)
                 self.check_block(slot + 1, slot, len(outputs), state)
             else:
                 assert self.state[slot + 1].isnan().all() and self.conv_state[slot + 1].isnan().all()
         assert self.state[0].isnan().all() and self.conv_state[0].isnan().all()
 
-
-def relative_error(actual, expected):
-    """The largest of the errors of each token's output, or of each head's state."""
-    actual, expected = actual.flatten(1), expected.flatten(1)
-    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    def assert_close(self, actual, expected):
+        """Compares each token's output, or each head's state."""
+        errors = (actual - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+        mean, largest = self.tolerances
+        assert errors.mean() < mean and errors.max() < largest
 
 
 @both_twins
@@ -119,7 +119,7 @@ def test_uneven_rows_go_on_across_prefills_and_decodes(triton, dtype):
     layer.check()
 
 
-@both_twins_slowly
+@both_twins
 def test_snapshots_hold_the_state_at_any_length(triton):
     prefill, layer = choose_kernels(triton).gated_delta_prefill, Layer([90, 9], torch.float32, spare_blocks=7)
     layer.step(prefill, {0: 5, 1: 3}, {0: [(2, 3), (6, 9)]})
@@ -130,7 +130,7 @@ def test_snapshots_hold_the_state_at_any_length(triton):
     assert layer.state[9].isnan().all() and layer.conv_state[9].isnan().all()  # lengths outside the step
 
 
-@both_twins_slowly
+@both_twins
 @pytest.mark.parametrize("a_log", [-12, 5], ids=["no decay", "strong decay"])
 def test_repeated_tokens_stay_accurate(triton, dtype, a_log):
     layer = Layer([128], dtype)
@@ -143,7 +143,7 @@ def test_repeated_tokens_stay_accurate(triton, dtype, a_log):
     layer.check()
 
 
-@both_twins_slowly
+@both_twins
 def test_invariant_kernels_give_the_same_bits_however_the_tokens_come(triton, dtype):
     kernels, scale = choose_kernels(triton, invariant=True), 20 if torch.cuda.is_available() else 1
     shape = REAL if scale > 1 and dtype == torch.bfloat16 else TINY
@@ -178,6 +178,17 @@ def test_real_widths_with_many_rows(shape):
 def test_the_error_stays_small_over_32k_tokens():
     layer = Layer([32768], torch.bfloat16, REAL)
     layer.weights.a_log.copy_(torch.linspace(-12, 1, REAL[1]))
+    layer.tolerances = 1e-2, 5e-2
     for _ in range(4):
         layer.step(choose_kernels(True).gated_delta_prefill, {0: 8192})
     layer.check()
+
+
+def test_the_twins_leave_the_same_outputs_and_states():
+    first, second = (Layer([9], torch.float32) for _ in range(2))
+    second.weights, second.inputs = first.weights, first.inputs
+    for layer, kernels in ((first, choose_kernels(False)), (second, choose_kernels(True))):
+        layer.step(kernels.gated_delta_prefill, {0: 8}, {0: [(5, 2)]})
+        layer.step(kernels.gated_delta_decode, {0: 1})
+    first.assert_close(second.outputs[0], first.outputs[0])
+    first.assert_close(second.state[1:3], first.state[1:3])

@@ -160,18 +160,17 @@ def _advance_chunks(
         both = tl.load(decays_at + (i[:, None] * HEADS * 2 + tl.arange(0, 2)[None, :]), inside, other=0.0)
         from_start, to_end = tl.split(both)
         q_at = queries + token * CHANNELS + (i[:, None] * CHANNELS + key_dims)
-        k, q = tl.load(q_at + KEYS, inside, other=0.0), tl.load(q_at, inside, other=0.0)
-        v = tl.load(values + token * CHANNELS + (i[:, None] * CHANNELS + value_dims), inside, other=0.0)
         solution_at = matrices + token * HEADS * 2 * CHUNK + (i[:, None] * (HEADS * 2 * CHUNK) + i[None, :])
-        solution = tl.load(solution_at, inside, other=0.0)
-        scores = tl.load(solution_at + CHUNK, inside, other=0.0)
 
         rounded = state.to(dtype)
+        outputs = _dot(rounded, tl.trans(tl.load(q_at, inside, other=0.0))) * from_start[None, :]
+        k = tl.load(q_at + KEYS, inside, other=0.0)
         recalled = (_dot(rounded, tl.trans(k)) * -from_start[None, :]).to(dtype)
-        outputs = _dot(rounded, tl.trans(q)) * from_start[None, :]
+        v = tl.load(values + token * CHANNELS + (i[:, None] * CHANNELS + value_dims), inside, other=0.0)
+        solution = tl.load(solution_at, inside, other=0.0)
         # V has a product of its own, since only a product's operands are fetched ahead into shared memory.
         updates = _dot(recalled, tl.trans(solution), _dot(tl.trans(v), tl.trans(solution)))
-        outputs = _dot(updates.to(dtype), tl.trans(scores), outputs)
+        outputs = _dot(updates.to(dtype), tl.trans(tl.load(solution_at + CHUNK, inside, other=0.0)), outputs)
         state = _dot((updates * to_end[None, :]).to(dtype), k, state * whole)
         tl.store(out + token * OUT_STRIDE + (i[:, None] * OUT_STRIDE + value_dims), tl.trans(outputs), inside)
     return tl.trans(state)

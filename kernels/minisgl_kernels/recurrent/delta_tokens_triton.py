@@ -142,7 +142,8 @@ def _convolve_head(
     """Convolve some channels of a row's tokens from `begin` up to `end`. Token 0 has position `first`."""
     taps = ()
     for tap in tl.static_range(WIDTH):
-        taps += (tl.load(conv + channels * WIDTH + tap).to(tl.float32)[None, :],)
+        weight = tl.load(conv + channels * WIDTH + tap).to(tl.float32)
+        taps += (weight[None, :],)  # type: ignore[assignment]
     channels = channels[None, :]
     for at in range(begin, end, BLOCK):
         tokens = at + tl.arange(0, BLOCK)[:, None]

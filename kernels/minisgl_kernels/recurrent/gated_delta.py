@@ -21,7 +21,6 @@ from torch import Tensor
 from minisgl_kernels.recurrent.rows import StateRows
 
 CHUNK = 64  # tokens of a prefill that update the state at once
-HEAD_SIZES = (16, 32, 64, 128)  # what the Triton twins take as key_dim and as value_dim
 L2_EPS = 1e-6
 
 
@@ -60,12 +59,13 @@ def gated_delta_decode(
     q, k, v = (heads[:, 0, :, None] for heads in _convolve(inputs, weights.conv, state))
     beta, log_decay = (gate[..., None, None] for gate in _gates(ba[tokens], weights))
 
-    current = state.index_select(0, blocks)
-    current[positions == 0] = 0
-    current *= log_decay.exp()
-    current.addcmul_(k.mT, beta * (v - k @ current))
-    state.index_copy_(0, blocks, current)
-    out[tokens] = _gated_norm((q @ current)[:, :, 0], z, weights)
+    # Each state is updated where it lies: gathering them into a batch takes longer than the arithmetic.
+    decay, outputs = log_decay.exp(), torch.empty_like(v)
+    for row, (block, position) in enumerate(zip(blocks.tolist(), positions.tolist(), strict=True)):
+        current = state[block].mul_(decay[row]) if position else state[block].zero_()
+        current.addcmul_(k[row].mT, beta[row] * (v[row] - k[row] @ current))
+        outputs[row] = q[row] @ current
+    out[tokens] = _gated_norm(outputs[:, :, 0], z, weights)
 
 
 def gated_delta_prefill(

@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     conv_block: int = 16  # tokens that it takes at once
     conv_warps: int = 4
     solve_warps: int = 4
-    solve_registers: int | None = 168  # lets three programs share a multiprocessor
+    solve_registers: int = 168  # lets three programs share a multiprocessor
     scan_values: int = 64  # columns of the state that a program holds
     scan_warps: int = 4
     scan_stages: int = 3
@@ -34,8 +34,8 @@ def delta_tiling(itemsize: int, card: Card, invariant: bool) -> Tiling:
     if invariant:
         return Tiling(scan_values=32, scan_waves=16)
     if itemsize == 4:
-        return Tiling(solve_warps=8, solve_registers=None, scan_values=16, scan_warps=8, scan_stages=1)
-    return Tiling() if card.has_large_tiles else Tiling(scan_stages=2)
+        return Tiling(solve_warps=8, solve_registers=255, scan_values=16, scan_warps=8, scan_stages=1)
+    return Tiling() if card.has_large_tiles else Tiling(solve_registers=255, scan_stages=2)
 
 
 def gated_delta_decode(

@@ -19,10 +19,10 @@ from minisgl.models.hf_config import (
     rotary_fraction,
     switch_of,
 )
+from minisgl_kernels.recurrent.sizes import HEAD_SIZES
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
 _DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-_LINEAR_HEAD_SIZES = (16, 32, 64, 128)  # that the kernels take
 
 
 def qwen3_5(config: HFConfig) -> ModelSpec:
@@ -75,8 +75,8 @@ def _gated_delta(config: HFConfig, grouped: bool) -> GatedDeltaSpec:
     )
     if heads % key_heads:
         raise StartupError("config.json: linear_num_key_heads must divide linear_num_value_heads")
-    require_one_of(config, "linear_key_head_dim", *_LINEAR_HEAD_SIZES)
-    require_one_of(config, "linear_value_head_dim", *_LINEAR_HEAD_SIZES)
+    require_one_of(config, "linear_key_head_dim", *HEAD_SIZES)
+    require_one_of(config, "linear_value_head_dim", *HEAD_SIZES)
     require_usual(config, linear_conv_kernel_dim=4)
     return GatedDeltaSpec(
         num_heads=heads,
