@@ -80,6 +80,10 @@ def _corrected_settings(files: dict[str, Path]) -> dict[str, dict[str, Any]]:
         stored = read_json(files[_TOKENIZER])
         if '"ByteLevel"' in json.dumps([stored.get("pre_tokenizer"), stored.get("decoder")]):
             labelled["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # Qwen3.5 names Qwen2's class, whose rules would cut words at their combining marks.
+    is_qwen3_5 = str(config.get("model_type")).startswith("qwen3_5")
+    if is_qwen3_5 and labelled.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
+        labelled["tokenizer_class"] = "Qwen3_5Tokenizer"
     return settings
 
 

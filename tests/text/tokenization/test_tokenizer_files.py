@@ -53,6 +53,13 @@ def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(folder, mode
     assert (ids, tokenizer.decode(ids)) == (list("two words\né".encode()), "two words\né")
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"])
+def test_qwen3_5_labelled_as_qwen2_keeps_combining_marks_in_their_words(folder, model_type):
+    edit_json(folder / "config.json", model_type=model_type)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    assert len(load(folder).backend_tokenizer.pre_tokenizer.pre_tokenize_str("नमस्ते दुनिया")) == 2
+
+
 @pytest.mark.parametrize(("model_type", "legacy"), [("llama", False), ("mistral", True)])
 def test_a_sentencepiece_model_gives_its_own_ids(folder, model_type, legacy):
     sample = importlib.resources.files("mistral_common") / "data/tokenizer.model.v1"
