@@ -18,7 +18,8 @@ from minisgl_kernels.gemm.epilogue import Gemm, unfused
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
-from minisgl_kernels.moe.experts import invariant_run_experts, route, run_experts
+from minisgl_kernels.moe.experts import invariant_run_experts, run_experts
+from minisgl_kernels.moe.routing import route
 from minisgl_kernels.recurrent.gated_delta import (
     gated_delta_decode,
     gated_delta_prefill,

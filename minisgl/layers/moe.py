@@ -9,63 +9,80 @@ from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.invariant import sigmoid
+
+_ROUTER_ALIGNMENT = 8  # rows; cuBLAS's fast kernels need it
 
 
 class MixtureOfExperts(nn.Module):
-    """Every rank routes every token, and holds a shard of each expert's width."""
+    """Every rank routes every token, and holds a shard of each expert's width.
+
+    A gated shared expert is routed as one more choice of every token. If it has the others' size and format,
+    it is the last expert of their stack, and costs no kernel of its own.
+    """
 
     def __init__(self, name: str, hidden_size: int, experts: Experts, runtime: Runtime) -> None:
         super().__init__()
         self.experts, self.group, self.kernels = experts, runtime.group, runtime.kernels
-        names = [f"{name}.experts.{index}" for index in range(experts.count)]
         shard = self.group.shard(experts.mlp_size)
+
+        def pieces(expert: str) -> list[Piece]:
+            widening = (experts.mlp_size, hidden_size)
+            return [
+                Piece(f"{expert}.gate_proj.weight", widening, shard),
+                Piece(f"{expert}.up_proj.weight", widening, shard),
+                Piece(f"{expert}.down_proj.weight", widening[::-1], shard, 1),
+            ]
+
+        stack = [pieces(f"{name}.experts.{index}") for index in range(experts.count)]
+        shared = f"{name}.shared_expert" if experts.shared_gate else f"{name}.shared_experts"
+        stacks_shared = (
+            experts.shared_gate
+            and experts.shared_size == experts.mlp_size
+            and runtime.stored_alike(*stack[0], *pieces(shared))
+        )
+        stack += [pieces(shared)] * stacks_shared
+        self.stack_size = len(stack)
+
         # Biased sigmoids lie so close together that 16 bits would change the choice.
         exact = torch.float32 if experts.sigmoid else None
-        self.router = runtime.weight(Piece(f"{name}.gate.weight", (experts.count, hidden_size)), dtype=exact)
+        router = [Piece(f"{name}.gate.weight", (experts.count, hidden_size))]
+        if experts.shared_gate:
+            router += [Piece(f"{name}.shared_expert_gate.weight", (1, hidden_size))] * _ROUTER_ALIGNMENT
+        self.router = runtime.weight(*router, dtype=exact)
         bias = Piece(f"{name}.gate.e_score_correction_bias", (experts.count,))
         self.choice_bias = runtime.weight(bias, dtype=exact) if experts.sigmoid else None
-        self.gate_up = runtime.expert_matrix(
-            *(
-                Piece(f"{expert}.{half}_proj.weight", (experts.mlp_size, hidden_size), shard)
-                for expert in names
-                for half in ("gate", "up")
-            )
-        )
-        self.down = runtime.expert_matrix(
-            *(
-                Piece(f"{expert}.down_proj.weight", (hidden_size, experts.mlp_size), shard, 1)
-                for expert in names
-            )
-        )
+        self.gate_up = runtime.expert_matrix(*(piece for expert in stack for piece in expert[:2]))
+        self.down = runtime.expert_matrix(*(expert[2] for expert in stack))
         # For each token: a gated MLP and an output for each of its experts, the normed and float32 copies of
-        # its state, and the router's scores.
+        # its state, and the router's scores. The fused kernels' FP8 copies are smaller than what they save.
         per_expert = 3 * len(shard) + hidden_size
-        width = experts.per_token * per_expert + 3 * hidden_size + 3 * experts.count
+        width = (experts.per_token + stacks_shared) * per_expert + 3 * hidden_size + 3 * len(self.router)
         self.activation_bytes = width * runtime.dtype.itemsize
         self.shared = None
-        if experts.shared_size:
-            shared = f"{name}.shared_expert" if experts.shared_gate else f"{name}.shared_experts"
+        if experts.shared_size and not stacks_shared:
             self.shared = GatedMLP(shared, hidden_size, experts.shared_size, False, runtime)
-        gate = Piece(f"{name}.shared_expert_gate.weight", (1, hidden_size))
-        self.shared_gate = runtime.weight(gate) if experts.shared_gate else None
+            self.activation_bytes += self.shared.activation_bytes
 
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
         """Add the experts' outputs to `residual` [tokens, hidden], in place."""
         kernels, experts = self.kernels, self.experts
-        hidden = kernels.rms_norm(inputs.hidden, *inputs.norm)
-        logits = hidden.new_empty(len(hidden), experts.count, dtype=torch.float32)
-        kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(out=logits))
+        # One token's GEMVs fuse the norm, unless a separate shared expert overwrites their input first.
+        fuses_norm = len(residual) == 1 and not self.shared and self.router.dtype == residual.dtype
+        hidden, norm = inputs if fuses_norm else (kernels.rms_norm(inputs.hidden, *inputs.norm), None)
+        logits = hidden.new_empty(len(hidden), len(self.router), dtype=torch.float32)
+        kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(norm, out=logits))
+        shared_index = experts.count if experts.shared_gate else None
         choices, weights = kernels.route(
-            logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale
+            logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index
         )
-        gate_up, down = (one.format.stack(one.tensors, experts.count) for one in (self.gate_up, self.down))
         if self.shared:
             widened = self.shared.gate_up.multiply(hidden, Epilogue(gated=True))
-            if self.shared_gate is not None:
-                widened *= sigmoid(kernels.linear(hidden, self.shared_gate, None, Epilogue()).float())
+            if experts.shared_gate:
+                widened *= weights[:, -1:]
+                choices, weights = choices[:, :-1].contiguous(), weights[:, :-1].contiguous()
             self.shared.down.partial_sum(widened, residual)
-        elif self.group.rank:
-            residual.zero_()  # so that the all-reduce has it once
-        kernels.run_experts(hidden, gate_up, down, choices, weights, residual)
+        gate_up, down = (one.format.stack(one.tensors, self.stack_size) for one in (self.gate_up, self.down))
+        # Only rank 0 keeps the residual, so that the all-reduce has it once.
+        accumulate = self.shared is not None or not self.group.rank
+        kernels.run_experts(hidden, gate_up, down, choices, weights, residual, norm, accumulate)
         return self.group.all_reduce(residual)

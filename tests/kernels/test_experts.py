@@ -1,7 +1,16 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
-from minisgl_kernels.moe.experts import invariant_run_experts, route, run_experts
+from minisgl.core.model_spec import Experts
+from minisgl.layers.moe import MixtureOfExperts
+from minisgl.layers.norm import Normed
+from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
+from minisgl_kernels.elementwise.norm import Norm, rms_norm
+from minisgl_kernels.gemm.quantised import dequantise, quantise
+from minisgl_kernels.moe.experts import invariant_run_experts, run_experts
+from minisgl_kernels.moe.routing import route
+from minisgl_kernels.selection import choose_kernels
 from tests.kernels.twins import assert_close, twins
 
 
@@ -63,3 +72,55 @@ def test_an_invariant_token_has_the_same_bits_alone_as_among_others(dtype):
 @pytest.mark.parametrize("tokens", [1, 16, 3000])
 def test_real_sizes(tokens):
     check(torch.bfloat16, tokens, experts=128, per_token=8, hidden_size=2048, width=768)
+
+
+def block_fp8(experts, n, k):
+    """Every block has a size of its own, so that a wrong scale shows."""
+    sizes = torch.rand(experts * n // 128, 1, k // 128, 1) + 0.2
+    matrix = (torch.randn(experts * n // 128, 128, k // 128, 128) * sizes).view(-1, k) * k**-0.5
+    return quantise(matrix, 128, 128).unflatten(0, (experts, -1))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 19])
+def test_block_fp8_rounds_the_inputs_of_more_than_one_token(tokens):
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    gate_up, down = block_fp8(3, 256, 256), block_fp8(3, 256, 128)
+    hidden = torch.randn(tokens, 256, dtype=dtype)
+    choices, weights = route(torch.randn(tokens, 3), 1, False, shared=2)
+    actual = torch.full_like(hidden, torch.nan)
+    twins(run_experts)[1](hidden, gate_up, down, choices, weights, actual, accumulate=False)
+
+    def multiply(inputs, stack):
+        inputs = inputs.flatten(0, 1).to(dtype)
+        inputs = dequantise(quantise(inputs, 1, 128), torch.float32) if tokens > 1 else inputs.float()
+        return (dequantise(stack, torch.float32)[choices.flatten()] @ inputs[..., None]).view(tokens, 2, -1)
+
+    gate, up = multiply(hidden[:, None].expand(-1, 2, -1), gate_up).chunk(2, -1)
+    expected = (multiply(F.silu(gate) * up, down) * weights[..., None]).sum(1)
+    # A few inputs lie on a tie and round the other way. With no rounding at all the error is 5%.
+    assert (actual - expected).norm() < 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["torch", "fused"])
+@pytest.mark.parametrize("shared_size", [32, 48], ids=["in the stack", "separate"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_gated_shared_expert(tokens, shared_size, fused):
+    spec = Experts(4, 2, 32, True, shared_size=shared_size, shared_gate=True)
+    residual, norm = torch.randn(tokens, 64), Norm(torch.rand(64) + 0.5, 1e-6)
+    runtime = Runtime(residual.device, torch.float32, kernels=choose_kernels(fused, fused))
+    layer = MixtureOfExperts("mlp", 64, spec, runtime)
+    assert (layer.shared is None) == (shared_size == 32)
+    stored = {piece.name: torch.randn(piece.shape) / 6 for piece in pieces_of(layer)}
+    for weight in weights_of(layer):
+        write_weight(weight, lambda piece, _, into: into.copy_(stored[piece.name]))
+
+    def mlp(name):
+        gate, up, down = (stored[f"mlp.{name}.{part}_proj.weight"] for part in ("gate", "up", "down"))
+        return (F.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+    x = rms_norm(residual, *norm)
+    best = (x @ stored["mlp.gate.weight"].T).topk(2)
+    shares = torch.zeros(tokens, 4).scatter(1, best.indices, best.values.softmax(1))
+    expected = residual + sum(shares[:, index, None] * mlp(f"experts.{index}") for index in range(4))
+    expected += (x @ stored["mlp.shared_expert_gate.weight"].T).sigmoid() * mlp("shared_expert")
+    assert_close(layer(Normed(residual, norm), residual), expected)

@@ -1,58 +1,68 @@
-"""A mixture of experts: choosing a few for each token, and running them."""
+"""Running the experts that each token chose."""
 
 import torch
 from torch import Tensor
 
+from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue, Gemm
-from minisgl_kernels.gemm.invariant import invariant_linear, sigmoid
+from minisgl_kernels.gemm.invariant import invariant_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 
 Stack = Tensor | Quantised  # one projection of all the experts: [experts, N, K]
 
 
-def route(
-    logits: Tensor, per_token: int, renormalise: bool, bias: Tensor | None = None, scale: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """Choose each token's best experts (int32) and their weights (float32), both [tokens, per_token].
-
-    The weights are a softmax. With a `bias` they are sigmoids, and the bias counts in the choice alone.
-    """
-    scores = logits.float().softmax(-1) if bias is None else sigmoid(logits.float())
-    choices = (scores if bias is None else scores + bias).topk(per_token).indices
-    weights = scores.gather(1, choices)
-    return choices.int(), (
-        weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalise else weights
-    ) * scale
-
-
 def run_experts(
-    hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor, out: Tensor
+    hidden: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    choices: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    norm: Norm | None = None,
+    accumulate: bool = True,
 ) -> None:
-    """Add the weighted sum of the chosen experts' SwiGLU outputs to `out` [tokens, hidden].
+    """Add the weighted sum of the chosen experts' SwiGLU outputs to `out` [tokens, hidden], or overwrite it.
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
+    `norm` is applied to `hidden` first, which may be `out` itself. Given more than one token and FP8 weights
+    in blocks of 128 x 128, the Triton twin rounds each GEMM's inputs to FP8 too.
     """
-    _one_by_one(linear, hidden, gate_up, down, choices, weights, out)
+    total = _one_by_one(linear, rms_norm(hidden, *norm) if norm else hidden, gate_up, down, choices, weights)
+    Epilogue(out=out, accumulate=accumulate).store(total)
 
 
 def invariant_run_experts(
-    hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor, out: Tensor
+    hidden: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    choices: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    norm: Norm | None = None,
+    accumulate: bool = True,
 ) -> None:
-    """The batch-invariant form of `run_experts`."""
-    _one_by_one(invariant_linear, hidden, gate_up, down, choices, weights, out)
+    """The batch-invariant form of `run_experts`. It never rounds inputs to FP8."""
+    hidden = rms_norm(hidden, *norm) if norm else hidden
+    total = _one_by_one(invariant_linear, hidden, gate_up, down, choices, weights)
+    Epilogue(out=out, accumulate=accumulate).store(total)
+
+
+def values_of(stack: Stack) -> Tensor:
+    """A stack's numbers as they are stored, without any scales."""
+    return stack.values if isinstance(stack, Quantised) else stack
 
 
 def _one_by_one(
-    gemm: Gemm, hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor, out: Tensor
-) -> None:
+    gemm: Gemm, hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor
+) -> Tensor:
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in choices.unique().tolist():
         tokens, places = (choices == expert).nonzero(as_tuple=True)
         widened = gemm(hidden[tokens], _one_of(gate_up, expert, hidden.dtype), None, Epilogue(gated=True))
         result = gemm(widened, _one_of(down, expert, hidden.dtype), None, Epilogue())
         total[tokens] += result * weights[tokens, places, None]
-    out += total
+    return total
 
 
 def _one_of(stack: Stack, expert: int, dtype: torch.dtype) -> Tensor:

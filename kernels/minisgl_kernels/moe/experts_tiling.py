@@ -1,0 +1,54 @@
+"""Tile sizes for the experts' kernels.
+
+No GEMM has more than two tilings, so that the warm-up's smallest and largest steps compile them all.
+"""
+
+import functools
+from typing import NamedTuple
+
+
+class GroupedTiling(NamedTuple):
+    block_pairs: int
+    block_n: int  # rows of the weight; a gated GEMM has two for each output
+    block_k: int  # for inputs of 16 bits; the FP8 GEMM always takes one group of scales at a time
+    stages: int
+    warps: int = 4
+    registers: int | None = None  # a limit for each thread, so that more programs fit a multiprocessor
+
+
+class GemvTiling(NamedTuple):
+    block_n: int  # outputs
+    warps: int
+    registers: int | None = None
+
+
+INVARIANT_TILING = GroupedTiling(64, 128, 64, stages=3)
+_FEW_PAIRS = 12  # for each expert: up to here reading its weights is the bound, and then arithmetic
+_GEMV_BYTES = 256  # of weights, that a thread holds in registers
+_LARGEST_GEMV_ROW = 2**15  # bytes; beyond it one output's weights and inputs overflow a program's registers
+
+
+def widening_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
+    """Choose tiles for the grouped GEMM that multiplies in the inputs' type."""
+    if pairs <= _FEW_PAIRS * experts:
+        return GroupedTiling(16, 64 if gated else 32, 128, stages=4)
+    return INVARIANT_TILING
+
+
+def fp8_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
+    """Choose tiles for the grouped GEMM that multiplies in FP8."""
+    if pairs <= _FEW_PAIRS * experts:
+        return GroupedTiling(16, 64, 128, stages=5) if gated else GroupedTiling(16, 128, 128, stages=3)
+    return GroupedTiling(64, 128, 128, stages=3, registers=168)
+
+
+@functools.cache
+def gemv_tiling(rows: int, k: int, item_bytes: int, gated: bool) -> GemvTiling | None:
+    """Choose tiles for one token, each of whose outputs needs `rows` whole rows of weights, if they fit."""
+    block_k = 1 << (k - 1).bit_length()
+    row_bytes = rows * block_k * item_bytes
+    if row_bytes > _LARGEST_GEMV_ROW:
+        return None
+    warps = min(8, max(1, block_k // (512 if gated else 256)))
+    outputs = min(8, max(1, _GEMV_BYTES * 32 * warps // row_bytes))
+    return GemvTiling(1 << (outputs.bit_length() - 1), warps)

@@ -1,0 +1,31 @@
+"""Routing: choosing a few experts for each token."""
+
+import torch
+from torch import Tensor
+
+from minisgl_kernels.gemm.invariant import sigmoid
+
+
+def route(
+    logits: Tensor,
+    per_token: int,
+    renormalise: bool,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    shared: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Choose each token's best experts (int32) and their weights (float32), both [tokens, per_token].
+
+    The weights are a softmax. With a `bias` they are sigmoids, and the bias counts in the choice alone.
+    `shared` is the index of an expert that every token gets as one more, last choice, weighted by the sigmoid
+    of its logit. Only the experts before it compete, and any logits after it are padding.
+    """
+    routed = logits[:, :shared].float()
+    scores = routed.softmax(-1) if bias is None else sigmoid(routed)
+    choices = (scores if bias is None else scores + bias).topk(per_token).indices
+    weights = scores.gather(1, choices)
+    weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalise else weights) * scale
+    if shared is not None:
+        choices = torch.cat([choices, choices.new_full((len(choices), 1), shared)], 1)
+        weights = torch.cat([weights, sigmoid(logits[:, shared, None].float())], 1)
+    return choices.int(), weights
