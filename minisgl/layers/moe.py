@@ -38,7 +38,7 @@ class MixtureOfExperts(nn.Module):
         stacks_shared = (
             experts.shared_gate
             and experts.shared_size == experts.mlp_size
-            and runtime.stored_alike(*stack[0], *pieces(shared))
+            and [*map(runtime.quantised_format, stack[0])] == [*map(runtime.quantised_format, pieces(shared))]
         )
         stack += [pieces(shared)] * stacks_shared
         self.stack_size = len(stack)

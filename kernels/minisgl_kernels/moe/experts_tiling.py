@@ -19,7 +19,6 @@ class GroupedTiling(NamedTuple):
 class GemvTiling(NamedTuple):
     block_n: int  # outputs
     warps: int
-    registers: int | None = None
 
 
 INVARIANT_TILING = GroupedTiling(64, 128, 64, stages=3)
@@ -39,7 +38,7 @@ def fp8_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
     """Choose tiles for the grouped GEMM that multiplies in FP8."""
     if pairs <= _FEW_PAIRS * experts:
         return GroupedTiling(16, 64, 128, stages=5) if gated else GroupedTiling(16, 128, 128, stages=3)
-    return GroupedTiling(64, 128, 128, stages=3, registers=168)
+    return GroupedTiling(64, 128, 128, stages=3, registers=168 if gated else None)
 
 
 @functools.cache

@@ -128,7 +128,6 @@ def gate_up_gemv(
         *(hidden, *(norm or (None, 0)), *stack_arguments(stack), choices, out),
         *(n, k, tiling.block_n, _whole_row(k)),
         num_warps=tiling.warps,
-        maxnreg=tiling.registers,
         launch_pdl=card_of(hidden.device).supports_pdl,
     )
     return out
@@ -149,7 +148,6 @@ def down_gemv(
         *(inputs, *stack_arguments(stack), choices, weights, out, accumulate),
         *(per_token, n, k, tiling.block_n, _whole_row(k)),
         num_warps=tiling.warps,
-        maxnreg=tiling.registers,
         launch_pdl=card_of(out.device).supports_pdl,
     )
 
