@@ -97,7 +97,7 @@ def test_block_fp8_rounds_the_inputs_of_more_than_one_token(tokens):
 
     gate, up = multiply(hidden[:, None].expand(-1, 2, -1), gate_up).chunk(2, -1)
     expected = (multiply(F.silu(gate) * up, down) * weights[..., None]).sum(1)
-    # A few inputs lie on a tie and round the other way. With no rounding at all the error is 5%.
+    # A few inputs lie on a tie and round the other way.
     assert (actual - expected).norm() < 0.015 * expected.norm()
 
 
