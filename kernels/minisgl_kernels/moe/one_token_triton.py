@@ -106,12 +106,12 @@ def _down_gemv(
     tiles, shares, xs = (), (), ()
     for place in tl.static_range(PER_TOKEN):
         expert = tl.load(choices + place, cache_modifier=".cg")
-        tiles += (_load_rows(matrices, scales, GROUP_N, GROUP_K, expert, N, K, BLOCK_N, BLOCK_K),)
-        shares += (tl.load(weights + place, cache_modifier=".cg"),)
+        tiles += (_load_rows(matrices, scales, GROUP_N, GROUP_K, expert, N, K, BLOCK_N, BLOCK_K),)  # type: ignore[assignment]
+        shares += (tl.load(weights + place, cache_modifier=".cg"),)  # type: ignore[assignment]
     residual = tl.load(out + columns, columns < N, cache_modifier=".cg") if ACCUMULATE else 0.0
     wait_for_inputs()
     for place in tl.static_range(PER_TOKEN):
-        xs += (tl.load(inputs + place * K + offs_k, offs_k < K, other=0.0),)
+        xs += (tl.load(inputs + place * K + offs_k, offs_k < K, other=0.0),)  # type: ignore[assignment]
     acc = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32)
     for place in tl.static_range(PER_TOKEN):
         acc += _sum_runs(tiles[place][0], tiles[place][1] * shares[place], xs[place].to(tl.float32))
