@@ -15,6 +15,8 @@ from minisgl.kvcache.radix_tree import RadixTree
 
 # Nobody knows in advance where a reply ends, so its snapshot is renewed after this many tokens.
 _REPLY_INTERVAL = 32
+# Its prompt's and its reply's, and one to spare because turns differ in length.
+_SNAPSHOTS_PER_TURN = 3
 
 
 class Snapshots:
@@ -53,6 +55,8 @@ class HybridCache(KVCache):
         self._interval = cdiv(_REPLY_INTERVAL, self.page_size) * self.page_size
         # The snapshots that this step's forward pass writes, and whether each is among the first to evict.
         self._unwritten: dict[int, bool] = {}
+        # Snapshots at a turn's end that nobody has resumed from. The next turn's own will replace them.
+        self._turn_ends: set[int] = set()
 
     def match(self, salt: str, tokens: list[int], max_tokens: int) -> Hit:
         """Also makes a sequence wait for a free block, or for a snapshot that this step has yet to write."""
@@ -78,7 +82,12 @@ class HybridCache(KVCache):
             return
         if not state.has_run:
             plan.state_copies += [(block, state.block) for block in state.snapshot]
-            self.blocks.release(state.snapshot)  # copies run in order, before anything can overwrite it
+            # Copies run in order, before anything can overwrite it.
+            is_replaced = allocation.num_hit_tokens < self._turn_end(allocation)
+            self.blocks.release(
+                state.snapshot, is_replaced and not self._turn_ends.isdisjoint(state.snapshot)
+            )
+            self._turn_ends.difference_update(state.snapshot)
             state.snapshot = []
         snapshots = self._snapshot_prompt(allocation, row)
         if snapshots or not state.has_run:
@@ -93,7 +102,9 @@ class HybridCache(KVCache):
 
     def release(self, allocation: Allocation, tokens: list[int], num_computed: int) -> None:
         state = self.states.pop(allocation)
-        self.blocks.release([state.block, *state.snapshot])
+        # In a crowded pool, the snapshots of replies would evict each prompt's before its next turn came.
+        is_crowded = self.blocks.num_available < _SNAPSHOTS_PER_TURN * len(self.states)
+        self.blocks.release([state.block, *state.snapshot], evict_first=state.has_run and is_crowded)
         super().release(allocation, tokens, num_computed)
 
     def flush(self) -> None:
@@ -103,8 +114,7 @@ class HybridCache(KVCache):
     def _snapshot_prompt(self, allocation: Allocation, row: range) -> list[tuple[int, int]]:
         """Takes blocks for the places in a prefill row where later requests are likely to resume."""
         size, end = self.page_size, allocation.prompt_length
-        # Where the next turn resumes, if its template rewrites the end of this one.
-        points = {(end - REWRITTEN_TOKENS) // size * size: False}
+        points = {self._turn_end(allocation): False}
         # Where this prompt parts from another, as after a system prompt, unless that is close to its hit.
         if allocation.num_known_tokens > allocation.num_hit_tokens + self._slack:
             points[allocation.num_known_tokens] = False
@@ -117,6 +127,10 @@ class HybridCache(KVCache):
                 self._unwritten[taken[0]] = is_optional
                 snapshots.append((length, taken[0]))
         return snapshots
+
+    def _turn_end(self, allocation: Allocation) -> int:
+        """Where the next turn resumes, if its template rewrites the end of this prompt."""
+        return (allocation.prompt_length - REWRITTEN_TOKENS) // self.page_size * self.page_size
 
     def _snapshot_reply(self, plan: StepPlan, allocation: Allocation, length: int) -> None:
         """Copies a decoding sequence's state as it is before this step, in place of its last snapshot."""
@@ -138,6 +152,10 @@ class HybridCache(KVCache):
             return []
         taken = self.blocks.take(1)
         self.snapshots.attach(allocation.nodes[index], taken[0])
+        if length > allocation.num_known_tokens:
+            self._turn_ends.update(taken)
+        else:  # other prompts share it
+            self._turn_ends.difference_update(taken)
         return taken
 
     def _snapshot_of(self, allocation: Allocation) -> list[int]:

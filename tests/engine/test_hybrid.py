@@ -6,8 +6,11 @@ import string
 import pytest
 import torch
 
-from benchmarks.conversations import reusable_tokens
+from benchmarks.conversations import Conversations, reusable_tokens
 from minisgl import LLM, SamplingParams, StartupError
+from minisgl.core.messages import Request
+from minisgl.core.plan import Capacity, StepResult
+from minisgl.scheduler.scheduler import Scheduler
 from tests.checkpoints import byte_tokenizer, write_checkpoint
 from tests.engine.test_recovery import FLAGS, stream
 from tests.faults import faulty_server
@@ -100,6 +103,29 @@ def test_a_chat_that_keeps_its_replies_resumes_inside_them(llm, uncached):
     outputs, reusable = converse(llm, uncached, text(300, seed=101), 4, params, **variables)
     for last, output, most in zip(outputs, outputs[1:], reusable[1:], strict=False):
         assert max(last["prompt_tokens"], 0.9 * most) < output["cached_tokens"] <= most
+
+
+def test_conversations_keep_their_snapshots_with_three_blocks_each():
+    scheduler, sent = Scheduler(Capacity(2000, 16, 16, 4096, 2048, 2048, num_states=48)), []
+
+    def send_next(client):
+        if turn := next(client, None):
+            scheduler.add(
+                Request(len(sent), turn.prompt, greedy(turn.max_tokens, logprobs=None), 0, frozenset())
+            )
+            sent.append((client, turn))
+
+    for client in Conversations(count=16, system=256).clients():
+        send_next(client)
+    while not scheduler.is_idle:
+        for event in scheduler.commit(StepResult([99] * scheduler.plan().num_sampled)):
+            client, turn = sent[event.id]
+            turn.reply += event.token_ids
+            turn.cached_tokens = event.num_cached_tokens
+            if event.finish_reason:
+                send_next(client)
+    reusable = sum(reusable_tokens((turn.prompt, turn.reply) for _, turn in sent))
+    assert sum(turn.cached_tokens for _, turn in sent) >= 0.9 * reusable
 
 
 @pytest.mark.parametrize("together", [False, True])
