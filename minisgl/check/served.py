@@ -56,7 +56,7 @@ def _run(llm: LLM, workload: Workload) -> Served:
 
     (scored,) = _generate(llm, [text], [SamplingParams(max_tokens=0, prompt_logprobs=1)])
     entries = scored["prompt_logprobs"][1:]
-    # A prompt that ends at the prefix makes it reusable, whatever the model keeps in its cache.
+    # A prompt that ends at the prefix makes it reusable, or for a hybrid all but its last page.
     _generate(llm, [text[: workload.prefix_tokens]], [SamplingParams(max_tokens=1)])
     prompts = workload.prompts(text)
     greedy = [SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0) for n in workload.reply_lengths()]

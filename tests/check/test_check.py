@@ -113,16 +113,18 @@ def test_a_wrapped_hybrid_passes_through_the_prefix_cache(check, tmp_path):
     text = json.loads(config.read_text())["text_config"]
     del text["tie_word_embeddings"]  # published configs have it only outside
     edit_json(config, text_config=text)
-    status, report = check(tmp_path, "--max-seq-len-override 128 --dtype float32")
-    assert status == 0 and "256 tokens came from the prefix cache" in report
+    status, report = check(tmp_path, "--max-seq-len-override 128 --dtype float32 --page-size 16")
+    # The first reply resumes a page before the prefix ends, and leaves a snapshot there for the other three.
+    assert status == 0 and f"{48 + 3 * 64} tokens came from the prefix cache" in report
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stored", ["stacked", "fp8"])
 def test_a_wrapped_hybrid_with_experts_passes_with_yarn(check, tmp_path, stored):
-    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "linear_key_head_dim": 32}
     folder = write_checkpoint(tmp_path / "model", "qwen3_5_moe", **WHOLE_BLOCKS, **sizes)
     if stored == "fp8":
+        pytest.importorskip("accelerate")
         folder = quantise_checkpoint(folder)
     else:
         edit_tensors(folder, stacked_experts)

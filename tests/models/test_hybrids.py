@@ -9,7 +9,6 @@ import torch
 
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
-from minisgl.distributed.group import Group
 from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint
 from tests.quantising import quantise_checkpoint
 from tests.ranks import on_ranks
@@ -48,8 +47,8 @@ def error_of(folder, twin=None, **flags):
 @pytest.mark.parametrize(
     ("family", "chunk"),
     [
-        ("qwen3_5", 512),
-        ("qwen3_5_moe", 100),
+        pytest.param("qwen3_5", 512, marks=slow),
+        pytest.param("qwen3_5_moe", 100, marks=slow),
         ("qwen3_next", 33),
         pytest.param("qwen3_5_text", 2, marks=slow),
         pytest.param("qwen3_5_moe_text", 64, marks=slow),
@@ -65,7 +64,7 @@ def test_logits_across_chunks(folder_of, family, chunk):
 )
 def test_greedy_output_with_cache_hits_and_preemption(folder_of, family, page_size):
     prompts, greedy = (
-        random_prompts([5, 140, 70, 135], shared=130),
+        random_prompts([5, 200, 70, 195], shared=130),
         SamplingParams(max_tokens=40, ignore_eos=True),
     )
     model, flags = (
@@ -84,7 +83,7 @@ def test_greedy_output_with_cache_hits_and_preemption(folder_of, family, page_si
     with LLM(folder_of(family), **flags) as llm:
         reply = generate(llm, prompts)[1]["token_ids"]
         next_turn, other_user = generate(llm, [prompts[1] + reply + [7] * 9, prompts[1][:130] + [9] * 9])
-    assert next_turn["cached_tokens"] >= 128 and other_user["cached_tokens"] >= 128
+    assert next_turn["cached_tokens"] >= 200 and other_user["cached_tokens"] >= 128
     with LLM(folder_of(family), **flags | {"num_pages": 256 // page_size}) as llm:
         generate(llm, prompts)
         assert llm._engine.scheduler.totals.preemptions
@@ -146,7 +145,7 @@ def test_fp8_equals_its_twin(tmp_path, family, stacked):
     assert error_of(folder, twin) < 1e-5
 
 
-def record_each(config, folders, group: Group):
+def record_each(config, folders, group):
     return [
         record(folder, group, tensor_parallel_size=group.size, max_prefill_length=100) for folder in folders
     ]
