@@ -69,7 +69,7 @@ def test_an_invariant_token_has_the_same_bits_alone_as_among_others(dtype):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
-@pytest.mark.parametrize("tokens", [1, 16, 3000])
+@pytest.mark.parametrize("tokens", [1, 16, 1000, 3100])
 def test_real_sizes(tokens):
     check(torch.bfloat16, tokens, experts=128, per_token=8, hidden_size=2048, width=768)
 

@@ -1,6 +1,6 @@
 """Tile sizes for the experts' kernels.
 
-No GEMM has more than two tilings, so that the warm-up's smallest and largest steps compile them all.
+Each tiling serves at least a doubling of the step's size, so the warm-up compiles them all.
 """
 
 import functools
@@ -23,14 +23,18 @@ class GemvTiling(NamedTuple):
 
 INVARIANT_TILING = GroupedTiling(64, 128, 64, stages=3)
 _FEW_PAIRS = 12  # for each expert: up to here reading its weights is the bound, and then arithmetic
-_GEMV_BYTES = 256  # of weights, that a thread holds in registers
+_MANY_PAIRS = 192  # for each expert: from here on, little of a large tile is padding
+_GATED_BYTES = 256  # of weights, that a thread of the first GEMV holds in registers
+_DOWN_BYTES = 640  # of weights and inputs, in the second, which loads its weights while the first runs
 _LARGEST_GEMV_ROW = 2**15  # bytes; beyond it one output's weights and inputs overflow a program's registers
 
 
-def widening_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
-    """Choose tiles for the grouped GEMM that multiplies in the inputs' type."""
+def widening_tiling(pairs: int, experts: int, gated: bool, large: bool) -> GroupedTiling:
+    """Choose tiles for the grouped GEMM that multiplies in the inputs' type, `large` ones if they fit."""
     if pairs <= _FEW_PAIRS * experts:
         return GroupedTiling(16, 64 if gated else 32, 128, stages=4)
+    if large and pairs >= _MANY_PAIRS * experts:
+        return GroupedTiling(128, 256, 64, stages=3, warps=8)
     return INVARIANT_TILING
 
 
@@ -38,7 +42,7 @@ def fp8_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
     """Choose tiles for the grouped GEMM that multiplies in FP8."""
     if pairs <= _FEW_PAIRS * experts:
         return GroupedTiling(16, 64, 128, stages=5) if gated else GroupedTiling(16, 128, 128, stages=3)
-    return GroupedTiling(64, 128, 128, stages=3, registers=168 if gated else None)
+    return GroupedTiling(64, 128, 128, stages=3, registers=168)
 
 
 @functools.cache
@@ -48,6 +52,10 @@ def gemv_tiling(rows: int, k: int, item_bytes: int, gated: bool) -> GemvTiling |
     row_bytes = rows * block_k * item_bytes
     if row_bytes > _LARGEST_GEMV_ROW:
         return None
-    warps = min(8, max(1, block_k // (512 if gated else 256)))
-    outputs = min(8, max(1, _GEMV_BYTES * 32 * warps // row_bytes))
-    return GemvTiling(1 << (outputs.bit_length() - 1), warps)
+    if gated:
+        warps = min(8, max(1, block_k // 512))
+        outputs = _GATED_BYTES * 32 * warps // row_bytes
+    else:
+        warps = min(8, max(1, block_k * item_bytes // 512))
+        outputs = (_DOWN_BYTES * 32 * warps - rows * block_k * 2) // row_bytes
+    return GemvTiling(1 << (min(8, max(1, outputs)).bit_length() - 1), warps)

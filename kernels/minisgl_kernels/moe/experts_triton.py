@@ -60,7 +60,12 @@ def invariant_run_experts(
 def _multiply(inputs: Tensor, stack: Stack, groups: Groups, gated: bool) -> Tensor:
     if groups.tokens > 1 and suits_fp8(stack):
         return fp8_grouped_gemm(inputs, stack, groups, gated, fp8_tiling(groups.pairs, groups.experts, gated))
-    return grouped_gemm(inputs, stack, groups, gated, widening_tiling(groups.pairs, groups.experts, gated))
+    # A scale's partial sums would not fit the registers beside a large tile's totals.
+    large = (
+        isinstance(stack, Tensor) and inputs.element_size() == 2 and card_of(inputs.device).has_large_tiles
+    )
+    tiling = widening_tiling(groups.pairs, groups.experts, gated, large)
+    return grouped_gemm(inputs, stack, groups, gated, tiling)
 
 
 @triton.jit

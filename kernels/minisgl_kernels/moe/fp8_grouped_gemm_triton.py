@@ -43,6 +43,7 @@ def _fp8_grouped_gemm(
     """A program computes a block of outputs, which share their scales, for a block of one expert's pairs."""
     HALVES: tl.constexpr = 2 if GATED else 1
     OUTPUTS: tl.constexpr = BLOCK_N // HALVES
+    tl.static_assert(GROUP % OUTPUTS == 0, "a tile's outputs must lie in one block of scales")
     # Hopper's FP8 instruction takes 64 rows on its left, so for fewer pairs the weight goes there.
     SWAPPED: tl.constexpr = BLOCK_PAIRS < 64
     tile, block = tl.program_id(0) // (N // OUTPUTS), tl.program_id(0) % (N // OUTPUTS)
