@@ -15,6 +15,7 @@ from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.norm import rms_norm
 from minisgl_kernels.gemm.epilogue import Gemm, unfused
+from minisgl_kernels.gemm.four_bit import four_bit_linear, invariant_four_bit_linear
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
@@ -40,6 +41,7 @@ class Kernels(NamedTuple):
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     linear: Gemm
     fp8_linear: Gemm
+    four_bit_linear: Gemm
     unfused: Callable[..., Tensor]  # with a `BareGemm` as its first argument, it is a `Gemm`
 
     route: Callable[..., tuple[Tensor, Tensor]]
@@ -80,6 +82,7 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         rms_norm=twin(rms_norm),
         linear=twin(invariant_linear if invariant else linear),
         fp8_linear=twin(invariant_fp8_linear if invariant else fp8_linear),
+        four_bit_linear=twin(invariant_four_bit_linear if invariant else four_bit_linear),
         unfused=invariant_unfused if invariant else unfused,
         route=experts(route),
         run_experts=experts(invariant_run_experts if invariant else run_experts),
