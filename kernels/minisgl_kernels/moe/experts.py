@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
+from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue, Gemm
+from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.invariant import invariant_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 
-Stack = Tensor | Quantised  # one projection of all the experts: [experts, N, K]
+Stack = Tensor | Quantised | FourBit  # one projection of all the experts: [experts, N, K]
 
 
 def run_experts(
@@ -50,6 +52,8 @@ def invariant_run_experts(
 
 def values_of(stack: Stack) -> Tensor:
     """A stack's numbers as they are stored, without any scales."""
+    if isinstance(stack, FourBit):
+        return stack.codes
     return stack.values if isinstance(stack, Quantised) else stack
 
 
@@ -66,6 +70,8 @@ def _one_by_one(
 
 
 def _one_of(stack: Stack, expert: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(stack, FourBit):
+        return four_bit.dequantise(stack.expert(expert), dtype)
     if isinstance(stack, Quantised):
         return dequantise(stack._replace(values=stack.values[expert], scales=stack.scales[expert]), dtype)
     return stack[expert]
