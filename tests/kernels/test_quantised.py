@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.fp8_linear import fp8_linear
+from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise, quantise
 from minisgl_kernels.moe.experts import run_experts
@@ -23,7 +24,8 @@ def exact_in_fp8(rows, k, dtype):
     """Rounding changes nothing of these, since each run of 32 holds FP8's largest number."""
     numbers = (100 * torch.randn(rows, k)).clamp(-448, 448).to(FP8).float()
     numbers[:, ::32] = 448
-    return (numbers * 2.0 ** -torch.randint(6, 9, (rows, k // 128, 1)).repeat(1, 1, 128).flatten(1)).to(dtype)
+    exponents = torch.randint(6, 9, (rows, -(-k // 128))).repeat_interleave(128, 1)[:, :k]
+    return (numbers * 2.0**-exponents).to(dtype)
 
 
 REAL = [(rows, *size, 128, 128) for rows in (1, 16, 100, 250, 1001) for size in [(6144, 4096), (4096, 3072)]]
@@ -37,7 +39,10 @@ REAL = [(rows, *size, 128, 128) for rows in (1, 16, 100, 250, 1001) for size in 
         (5, 128, 256, 64, 64),
         (70, 36, 128, 2, 128),
         (3, 16, 128, 8, 32),
+        (1, 24, 1184, 1, 1184),
+        (5, 36, 576, 1, 576),
         *REAL * ON_GPU,
+        *[(1001, 6144, 576, 1, 576)] * ON_GPU,
     ],
 )
 def test_fp8_gemms(dtype, rows, n, k, group_n, group_k, gated):
@@ -60,6 +65,61 @@ def test_a_norm_before_an_fp8_gemm_loses_no_more_than_rounding_the_inputs_does(d
     assert (twins(fp8_linear)[1](inputs, weight, None, Epilogue(norm)) - exact).norm() < 1.3 * (
         rounded - exact
     ).norm()
+
+
+@pytest.fixture
+def without_fp8(monkeypatch):
+    """Makes the dense kernels take this card for an Ampere."""
+    from minisgl_kernels.gemm import fp8_linear_triton
+
+    card = card_of(torch.empty(0).device)._replace(has_fp8=False, has_large_tiles=False)
+    monkeypatch.setattr(fp8_linear_triton, "card_of", lambda _: card)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("rows", [1, 5, 70, 260])
+def test_a_card_without_fp8_widens_the_weight(without_fp8, monkeypatch, dtype, rows, by_channel):
+    n, k = 48, 1216 if rows == 1 else 192
+    monkeypatch.setattr(
+        "minisgl_kernels.gemm.fp8_cublas_triton.workspace_bytes", lambda n, k, dtype: 35 * k * dtype.itemsize
+    )
+    weight, inputs = random_fp8(n, k, *((1, k) if by_channel else (6, 64))), torch.randn(rows, k, dtype=dtype)
+    gain, bias, before = (torch.randn(shape, dtype=dtype) for shape in (k, n, (rows, n // 2)))
+    reference, triton = twins(fp8_linear)
+    actual = triton(inputs, weight, bias, Epilogue(Norm(gain, 1e-5), True, before.clone(), True))
+    epilogue = Epilogue(Norm(gain.float(), 1e-5), True, before.float(), True)
+    expected = reference(inputs.float(), weight, bias.float(), epilogue)
+    assert_close(actual.flatten(), expected.flatten())
+
+
+@pytest.mark.parametrize("rows", [1, 5, 260])
+def test_a_head_rounds_neither_its_inputs_nor_its_logits(rows):
+    weight = random_fp8(50, 96, 1, 96)
+    inputs = torch.randn(rows, 96, dtype=torch.bfloat16 if ON_GPU else torch.float16)
+    reference, triton = twins(fp8_linear)
+    actual = triton(inputs, weight, None, Epilogue(out=torch.empty(rows, 50)))
+    assert_close(actual, reference(inputs.float(), weight, None, Epilogue()))
+
+
+@pytest.mark.parametrize("has_fp8", [True, False])
+def test_an_invariant_row_by_channel_has_the_same_bits_alone_as_among_others(request, has_fp8):
+    if not has_fp8:
+        request.getfixturevalue("without_fp8")
+    weight, inputs = random_fp8(32, 96, 1, 96), exact_in_fp8(70, 96, torch.float16)
+    reference, triton = twins(invariant_fp8_linear)
+    together = triton(inputs, weight, None, Epilogue())
+    assert_close(together, reference(inputs.float(), weight, None, Epilogue()))
+    assert torch.equal(triton(inputs[66:67].clone(), weight, None, Epilogue()), together[66:67])
+
+
+def test_cublas_gets_a_scale_for_each_row_and_each_channel():
+    from minisgl_kernels.gemm.fp8_cublas_triton import cublas_takes, fp8_by_cublas
+
+    weight, inputs = random_fp8(32, 96, 1, 96), torch.randn(7, 96) * torch.arange(1, 8)[:, None]
+    norm = Norm(torch.randn(96), 1.0)
+    assert cublas_takes(weight, torch.bfloat16) == ON_GPU
+    rounded = dequantise(quantise(rms_norm(inputs, *norm), 1, 96), torch.float32)
+    assert_close(fp8_by_cublas(inputs, norm, weight), fp8_linear(rounded, weight, None, Epilogue()))
 
 
 def random_int4(n, k, group_n, group_k):

@@ -43,6 +43,40 @@ def _round_inputs(
     tl.store(scales + groups * padded_rows + row, scale, inside)
 
 
+@triton.jit
+def _round_rows(
+    inputs: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    wait_for_inputs()
+    x = tl.load(inputs + row * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    if norm is not None:
+        gain = tl.load(norm + columns, columns < WIDTH, other=0.0).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    scale = tl.maximum(tl.max(tl.abs(x)), 1e-12) / _FP8_MAX
+    tl.store(values + row * WIDTH + columns, x * (1 / scale), columns < WIDTH)
+    tl.store(scales + row, scale)
+
+
+def round_rows(inputs: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """Return FP8 values [rows, K], and one scale for each whole row: [rows, 1]."""
+    (rows, width), block = inputs.shape, triton.next_power_of_2(inputs.shape[1])
+    values = inputs.new_empty(rows, width, dtype=quantised.FP8)
+    scales = inputs.new_empty(rows, 1, dtype=torch.float32)
+    _round_rows[(rows,)](
+        *(inputs, values, scales, *(norm or (None, 0)), width, block),
+        num_warps=min(16, max(1, block // 512)),
+        launch_pdl=card_of(inputs.device).supports_pdl,
+    )
+    return values, scales
+
+
 def round_inputs(inputs: Tensor, norm: Norm | None, group: int) -> tuple[Tensor, Tensor]:
     """Return FP8 values [rows, K] and scales [groups, rows], padded to a multiple of four rows for cuBLAS."""
     rows, width = inputs.shape

@@ -1,4 +1,4 @@
-"""The GEMM with a weight in block-scaled FP8."""
+"""The GEMM with a weight in FP8, with a scale for each block or for each output channel."""
 
 from torch import Tensor
 

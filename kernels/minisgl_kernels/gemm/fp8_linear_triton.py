@@ -1,8 +1,10 @@
-"""GEMMs with an FP8 weight. One row is multiplied as it is; more are rounded to FP8 for the tensor cores."""
+"""GEMMs with an FP8 weight. One row is multiplied as it is; more are rounded to FP8 for the tensor cores.
 
-import functools
+Where the card has no FP8, or the result is wider than the inputs, the weight is widened instead.
+"""
 
-import torch
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,15 +12,25 @@ from torch import Tensor
 from minisgl_kernels.card import Card, card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation_triton import silu_and_multiply
+from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
+from minisgl_kernels.gemm.fp8_cublas_triton import cublas_takes, fp8_by_cublas, widened_by_cublas
 from minisgl_kernels.gemm.fp8_inputs_triton import round_inputs
-from minisgl_kernels.gemm.fp8_tiling import INVARIANT_TILING, choose_tiling, suits_cublas
+from minisgl_kernels.gemm.fp8_tiling import (
+    INVARIANT_TILING,
+    INVARIANT_WIDENING_TILING,
+    choose_tiling,
+    suits_cublas,
+    suits_scratch,
+    widening_tiling,
+)
+from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument, widen_fp8
 from minisgl_kernels.gemm.linear_tiling import Tiling
 from minisgl_kernels.gemm.linear_triton import find_blocks, store_tile, weight_rows
-from minisgl_kernels.gemm.quantised import FP8, Quantised
+from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.pdl_triton import prefetch, wait_for_inputs
 
-_CUBLAS_BLOCK = 128
+_INPUT_GROUP = 128  # how many inputs share a scale at most, if the weight's scales are by channel
 
 
 @triton.jit
@@ -34,6 +46,7 @@ def _one_fp8_row(
     K: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     GROUP_N: tl.constexpr,
     GROUP_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -43,9 +56,9 @@ def _one_fp8_row(
     offs_n = weight_rows(tl.program_id(0), N, GATED, BLOCK_N)[:, None]
     offs_k = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)[None, :]
     weight += offs_n.to(tl.int64) * K
-    scales += offs_n // GROUP_N * (K // GROUP_K)
+    scales += offs_n if BY_CHANNEL else offs_n // GROUP_N * (K // GROUP_K)
     tile = tl.load(weight + offs_k, offs_k < K, other=0.0, eviction_policy="evict_first")
-    groups = tl.arange(0, BLOCK_K // GROUP_K)[None, :]
+    groups = tl.arange(0, 1 if BY_CHANNEL else BLOCK_K // GROUP_K)[None, :]
     tile_scales = tl.load(scales + tl.minimum(groups, K // GROUP_K - 1))
     if norm is not None:
         gains = tl.load(norm + offs_k, offs_k < K, other=0.0)
@@ -53,21 +66,22 @@ def _one_fp8_row(
     acc, squares = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32), tl.zeros((1, BLOCK_K), tl.float32)
     for first in tl.static_range(0, K, BLOCK_K):
         at, current = first + offs_k, tile
-        scale = tl.broadcast_to(tile_scales[:, :, None], (BLOCK_N, BLOCK_K // GROUP_K, GROUP_K // 8))
+        if not BY_CHANNEL:
+            scale = tl.broadcast_to(tile_scales[:, :, None], (BLOCK_N, BLOCK_K // GROUP_K, GROUP_K // 8))
         x = tl.load(inputs + at, at < K, other=0.0).to(tl.float32)
         if norm is not None:
             squares += x * x
             x *= gains.to(tl.float32)
         if first + BLOCK_K < K:
             tile = tl.load(weight + at + BLOCK_K, at + BLOCK_K < K, other=0.0, eviction_policy="evict_first")
-            tile_scales = tl.load(
-                scales + tl.minimum((first + BLOCK_K) // GROUP_K + groups, K // GROUP_K - 1)
-            )
+            if not BY_CHANNEL:
+                following = (first + BLOCK_K) // GROUP_K + groups
+                tile_scales = tl.load(scales + tl.minimum(following, K // GROUP_K - 1))
             if norm is not None:
                 gains = tl.load(norm + at + BLOCK_K, at + BLOCK_K < K, other=0.0)
-        runs = tl.sum(tl.reshape(current.to(tl.float32) * x, (BLOCK_N, BLOCK_K // 8, 8)), 2)
-        acc += runs * tl.reshape(scale, runs.shape)
-    sums = tl.sum(acc, 1)
+        runs = tl.sum(tl.reshape(widen_fp8(current, tl.float32) * x, (BLOCK_N, BLOCK_K // 8, 8)), 2)
+        acc += runs if BY_CHANNEL else runs * tl.reshape(scale, runs.shape)
+    sums = tl.sum(acc * tile_scales if BY_CHANNEL else acc, 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
     store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
@@ -87,6 +101,7 @@ def _fp8_rows(
     K: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     GROUP_N: tl.constexpr,
     GROUP_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -103,7 +118,7 @@ def _fp8_rows(
     if PREFETCH_K:
         prefetch(weight + tl.minimum(tl.arange(0, PREFETCH_K // 128)[:, None] * 128, K - 1))
     ONE_SCALE: tl.constexpr = not GATED and GROUP_N % BLOCK_N == 0
-    scales += (block * BLOCK_N if ONE_SCALE else offs_n) // GROUP_N * (K // GROUP_K)
+    scales += (block * BLOCK_N if ONE_SCALE else offs_n) // GROUP_N * (1 if BY_CHANNEL else K // GROUP_K)
     wait_for_inputs()
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in tl.range(0, K // GROUP_K, BLOCK_K // GROUP_K, num_stages=STAGES):
@@ -112,72 +127,116 @@ def _fp8_rows(
             x = tl.load(inputs + rows[:, None] * K + at[None, :], real[:, None], other=0.0)
             partial = tl.dot(x, tl.load(weight + at[:, None]))
             row_scales = tl.load(input_scales + (first + step) * padded_rows + rows, real, other=0.0)
-            weight_scales = tl.load(scales + first + step)
-            if ONE_SCALE:
-                acc += partial * (row_scales * weight_scales)[:, None]
+            if BY_CHANNEL:
+                acc += partial * row_scales[:, None]
+            elif ONE_SCALE:
+                acc += partial * (row_scales * tl.load(scales + first + step))[:, None]
             else:
+                weight_scales = tl.load(scales + first + step)
                 acc += partial * row_scales[:, None] * weight_scales[None, :]
+    if BY_CHANNEL:
+        acc *= tl.load(scales)[None, :]
     store_tile(acc, bias, out + rows[:, None].to(tl.int64) * N, block, real[:, None], N, GATED, ACCUMULATE)
+
+
+@triton.jit(do_not_specialize=("num_rows",))
+def _widened_rows(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
+    GROUP_N: tl.constexpr,
+    GROUP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A GEMM in the inputs' type, which widens the weight in registers. `BLOCK_K` divides `GROUP_K`."""
+    block, row_block = find_blocks(num_rows, BLOCK_M)
+    rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], weight_rows(block, N, GATED, BLOCK_N)
+    inputs += rows.to(tl.int64) * K + tl.arange(0, BLOCK_K)[None, :]
+    weight += offs_n.to(tl.int64)[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
+    scales += offs_n // GROUP_N * (1 if BY_CHANNEL else K // GROUP_K)
+    wait_for_inputs()
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        x = tl.load(inputs + first, rows < num_rows, other=0.0)
+        tile = widen_fp8(tl.load(weight + first), x.dtype)
+        if BY_CHANNEL:
+            acc = tl.dot(x, tile, acc, input_precision="ieee")
+        else:
+            acc += tl.dot(x, tile, input_precision="ieee") * tl.load(scales + first // GROUP_K)[None, :]
+    if BY_CHANNEL:
+        acc *= tl.load(scales)[None, :]
+    store_tile(acc, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
 
 
 def fp8_linear(inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     m, (n, k), card = inputs.shape[0], weight.values.shape, card_of(inputs.device)
-    if suits_cublas(m, n, card) and _cublas_takes(weight, inputs.dtype):
-        result = _by_cublas(*round_inputs(inputs, epilogue.norm, weight.group_k), weight)[:m]
-        result = result if bias is None else result.add_(bias)
-        return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
-    return _launch(inputs, weight, bias, epilogue, choose_tiling(m, n, k, card), card)
+    if m > 1 and _widens(inputs, epilogue, card):
+        if _has_wide_result(inputs, epilogue) or not suits_scratch(m):
+            return _launch(
+                inputs, weight, bias, epilogue, widening_tiling(m, n, inputs.element_size(), card), card
+            )
+        result = widened_by_cublas(inputs, epilogue.norm, weight, card)
+    elif suits_cublas(m, n, card) and cublas_takes(weight, inputs.dtype):
+        result = fp8_by_cublas(inputs, epilogue.norm, weight)
+    else:
+        return _launch(inputs, weight, bias, epilogue, choose_tiling(m, n, k, card), card)
+    result = result if bias is None else result.add_(bias)
+    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
 
 
 def invariant_fp8_linear(
     inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue
 ) -> Tensor:
-    return _launch(inputs, weight, bias, epilogue, INVARIANT_TILING, card_of(inputs.device))
+    card = card_of(inputs.device)
+    tiling = INVARIANT_WIDENING_TILING if _widens(inputs, epilogue, card) else INVARIANT_TILING
+    return _launch(inputs, weight, bias, epilogue, tiling, card)
+
+
+def _has_wide_result(inputs: Tensor, epilogue: Epilogue) -> bool:
+    """Whether the result is to be more precise than the inputs, as logits are."""
+    return epilogue.out is not None and epilogue.out.dtype != inputs.dtype
+
+
+def _widens(inputs: Tensor, epilogue: Epilogue, card: Card) -> bool:
+    return not card.has_fp8 or _has_wide_result(inputs, epilogue)
 
 
 def _launch(
     inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue, tiling: Tiling, card: Card
 ) -> Tensor:
     m, (n, k), (norm, gated, out, accumulate) = inputs.shape[0], weight.values.shape, epilogue
-    width = n // 2 if gated else n
+    width, by_channel = n // 2 if gated else n, weight.by_channel
     out = inputs.new_empty(m, width) if out is None else out
     grid = (cdiv(n, tiling.block_n) * cdiv(m, tiling.block_m),)
-    constants = (width, k, gated, accumulate, weight.group_n, weight.group_k, tiling.block_n)
+    group = math.gcd(k, _INPUT_GROUP) if by_channel else weight.group_k
+    tensors = (fp8_argument(weight.values, card), weight.scales, bias, out)
+    constants = (width, k, gated, accumulate, by_channel, weight.group_n, group, tiling.block_n)
     options = {"num_warps": tiling.warps, "launch_pdl": card.supports_pdl}
     if tiling.block_m == 1:
-        _one_fp8_row[grid](
-            *(inputs, *weight[:2], bias, out, *(norm or (None, 0)), *constants, tiling.block_k),
+        _one_fp8_row[grid](inputs, *tensors, *(norm or (None, 0)), *constants, tiling.block_k, **options)
+    elif _widens(inputs, epilogue, card):
+        _widened_rows[grid](
+            *(rms_norm(inputs, *norm) if norm else inputs, *tensors, m, *constants),
+            *(math.gcd(group, tiling.block_k), tiling.block_m, tiling.stages),
             **options,
         )
     else:
-        values, scales = round_inputs(inputs, norm, weight.group_k)
-        block_k = weight.group_k if k % tiling.block_k else tiling.block_k
+        values, scales = round_inputs(inputs, norm, group)
+        block_k = group if k % tiling.block_k else tiling.block_k
         _fp8_rows[grid](
-            *(values, scales, *weight[:2], bias, out, m, len(values), *constants),
+            *(values, scales, *tensors, m, len(values), *constants),
             *(block_k, tiling.prefetch_k, tiling.block_m, tiling.stages),
             **options,
         )
     return out
-
-
-def _by_cublas(values: Tensor, scales: Tensor, weight: Quantised) -> Tensor:
-    return torch._scaled_mm(values, weight.values.T, scales.T, weight.scales.T, out_dtype=torch.bfloat16)
-
-
-def _cublas_takes(weight: Quantised, dtype: torch.dtype) -> bool:
-    whole_blocks = weight.group_n == weight.group_k == _CUBLAS_BLOCK and weight.scales.shape[1] % 4 == 0
-    return whole_blocks and dtype == torch.bfloat16 and _cublas_scales_blocks(weight.values.device)
-
-
-@functools.cache
-def _cublas_scales_blocks(device: torch.device) -> bool:
-    """Try whether cuBLAS takes block scales. It does on Hopper, from CUDA 12.9 on."""
-    values = torch.zeros(512, 512, device=device).to(FP8)
-    scales = torch.ones(4, 512, device=device)
-    try:
-        _by_cublas(
-            values, scales, Quantised(values, scales[:, :4].contiguous(), _CUBLAS_BLOCK, _CUBLAS_BLOCK)
-        )
-    except (RuntimeError, ValueError):
-        return False
-    return device.type == "cuda"

@@ -1,4 +1,4 @@
-"""Tile sizes for a GEMM with an FP8 weight. The rules were fitted on an H100."""
+"""Tile sizes for a GEMM with an FP8 weight. The rules for FP8 inputs were fitted on an H100."""
 
 import functools
 
@@ -7,6 +7,7 @@ from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.gemm.linear_tiling import Tiling
 
 INVARIANT_TILING = Tiling(64, 64, 128, stages=5)
+INVARIANT_WIDENING_TILING = Tiling(64, 64, 64, stages=4)
 
 
 @functools.cache
@@ -27,6 +28,18 @@ def choose_tiling(m: int, n: int, k: int, card: Card) -> Tiling:
 
 def suits_cublas(m: int, n: int, card: Card) -> bool:
     return m > 64 and _waves(m, n, card) > 2
+
+
+def widening_tiling(m: int, n: int, item_bytes: int, card: Card) -> Tiling:
+    """Choose tiles for a GEMM in the inputs' type. They fit the shared memory of every card."""
+    if m > 16 or item_bytes > 2:
+        return INVARIANT_WIDENING_TILING
+    return Tiling(16, 64 if _waves(m, n, card) > 2 else 32, 128, stages=5)
+
+
+def suits_scratch(m: int) -> bool:
+    """Whether to widen the weight once, through memory, rather than in registers for every 64 rows."""
+    return m > 256
 
 
 def _waves(m: int, n: int, card: Card) -> float:

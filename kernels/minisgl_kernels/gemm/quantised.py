@@ -23,6 +23,11 @@ class Quantised(NamedTuple):
     def is_packed(self) -> bool:
         return self.values.dtype == torch.int8
 
+    @property
+    def by_channel(self) -> bool:
+        """Whether each output has one scale for all its inputs. Then `group_k` need not be a power of two."""
+        return self.group_n == 1 and self.group_k == self.values.shape[-1]
+
     def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "Quantised":
         return self._replace(
             values=self.values.unflatten(dim, sizes), scales=self.scales.unflatten(dim, sizes)

@@ -12,6 +12,9 @@ from minisgl.core.cdiv import cdiv
 from minisgl.layers.weight_format import FLOAT_TYPES, Piece, Read, StoredTensor, WeightFormat, fused_shape
 from minisgl_kernels.gemm.quantised import SMALLEST_KERNEL_GROUP, Quantised, dequantise
 
+WHOLE = 0  # as a block's size: all of the matrix along that axis
+BY_CHANNEL, BY_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
+
 
 def scale_name(piece: Piece) -> str:
     return f"{piece.name}_scale_inv"  # multiplied in, despite its name
@@ -23,12 +26,16 @@ class BlockScaled(WeightFormat[Quantised]):
     dtype: ClassVar[torch.dtype]
     per_byte: ClassVar[int]  # numbers, packed along K
 
+    def stored_block(self, piece: Piece) -> tuple[int, int]:
+        """The block's size in numbers, with `WHOLE` spelled out."""
+        return self.block[0] or piece.shape[0], self.block[1] or piece.shape[1]
+
     def stored_scales(self, piece: Piece) -> StoredTensor:
-        shape = tuple(map(cdiv, piece.shape, self.block))
+        shape = tuple(map(cdiv, piece.shape, self.stored_block(piece)))
         return StoredTensor(scale_name(piece), FLOAT_TYPES, shape, "scales")
 
     def can_hold(self, pieces: Sequence[Piece]) -> bool:
-        return self._shard_block(pieces)[1] >= SMALLEST_KERNEL_GROUP
+        return self._shard_block(pieces)[1] % SMALLEST_KERNEL_GROUP == 0
 
     def allocate(self, pieces: Sequence[Piece], dtype: torch.dtype, device: torch.device) -> Quantised:
         (n, k), (group_n, group_k) = fused_shape(pieces), self._shard_block(pieces)
@@ -47,8 +54,13 @@ class BlockScaled(WeightFormat[Quantised]):
 
     def read_blocks(self, piece: Piece, rows: slice, read: Read, device: torch.device) -> Quantised:
         """Read some rows of a piece, which begin and end with a block."""
-        blocks = slice(rows.start // self.block[0], cdiv(rows.stop, self.block[0]))
-        return Quantised(read(piece.name)[rows], read(scale_name(piece))[blocks].float(), *self.block)
+        height, width = self.stored_block(piece)
+        scales = self.read_scales(piece, read)[rows.start // height : cdiv(rows.stop, height)]
+        return Quantised(read(piece.name)[rows], scales.float(), height, width)
+
+    def read_scales(self, piece: Piece, read: Read) -> Tensor:
+        """Read all of a piece's scales, as [blocks along N, blocks along K]."""
+        return read(scale_name(piece))
 
     def load(self, piece: Piece, read: Read, into: Quantised) -> None:
         stored, n, k = self._read_around(piece, read, into.values.device)
@@ -67,7 +79,7 @@ class BlockScaled(WeightFormat[Quantised]):
 
     def _read_around(self, piece: Piece, read: Read, device: torch.device) -> tuple[Quantised, slice, slice]:
         """Read the rows of blocks that this rank's shard touches. Also returns its place among them."""
-        (n, k), height = piece.held, self.block[0]
+        (n, k), height = piece.held, self.stored_block(piece)[0]
         first, last = n.start - n.start % height, cdiv(n.stop, height) * height
         return (
             self.read_blocks(piece, slice(first, last), read, device),
@@ -76,10 +88,16 @@ class BlockScaled(WeightFormat[Quantised]):
         )
 
     def _shard_block(self, pieces: Sequence[Piece]) -> list[int]:
-        """Find the largest block that neither a shard's edge nor a stored block's edge cuts through."""
+        """Find the largest block that neither a shard's edge nor a stored block's edge cuts through.
+
+        A whole matrix's scale is repeated for each output, so that fused pieces keep their own.
+        """
+        whole = 1, pieces[0].held_shape[1]
         return [
             math.gcd(
                 size, *(edge for piece in pieces for edge in (piece.held[axis].start, piece.held[axis].stop))
             )
+            if size != WHOLE
+            else whole[axis]
             for axis, size in enumerate(self.block)
         ]
