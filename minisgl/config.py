@@ -128,6 +128,9 @@ class Config:
     num_pages: int | None = _flag(
         None, int, "KV cache", "capacity is this times --page-size tokens (default: by memory)"
     )
+    num_states: int | None = _flag(
+        None, int, "KV cache", "a hybrid model's states, with snapshots (default: by memory)", low=2
+    )
     page_size: int | None = _flag(
         None, int, "KV cache", "tokens in a page (default: counts as 1, and the backend regroups them)"
     )

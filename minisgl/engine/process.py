@@ -5,6 +5,7 @@ import logging
 import time
 
 from minisgl.child import ChildArgs, run_as_child
+from minisgl.config import Config
 from minisgl.console import waiting_for
 from minisgl.core import EngineError, SamplingParams, StartupError
 from minisgl.core.messages import (
@@ -17,6 +18,7 @@ from minisgl.core.messages import (
     SchedulerEvent,
     Vocabulary,
 )
+from minisgl.core.plan import Capacity
 from minisgl.core.queries import Answer
 from minisgl.engine.engine import Engine
 from minisgl.engine.grammars import Grammars
@@ -106,9 +108,7 @@ class SchedulerProcess:
     def _replace_workers(self) -> None:
         """Starts new workers, with a pool of the same size. Requests are queued and aborted meanwhile."""
         capacity, deadline = self.engine.scheduler.capacity, time.monotonic() + self.restart_seconds
-        config = dataclasses.replace(
-            self.config, num_pages=capacity.num_pages, page_size=capacity.page_size, device=self.device
-        )
+        config = dataclasses.replace(with_pools_of(capacity, self.config), device=self.device)
         self.workers.close()
         self.engine.executor = self.workers = WorkerGroup(config, self.checkpoint, self.folder, self.inbox)
         while not self.workers.wait(_POLL_SECONDS):
@@ -139,6 +139,12 @@ class SchedulerProcess:
     def _send(self, events: list[SchedulerEvent]) -> None:
         if events:
             self.detokenizer.send(events)
+
+
+def with_pools_of(capacity: Capacity, config: Config) -> Config:
+    """The flags that give new workers the same pages and state blocks, however much memory is free now."""
+    pages, states = capacity.num_pages, capacity.num_states or None
+    return dataclasses.replace(config, num_pages=pages, page_size=capacity.page_size, num_states=states)
 
 
 if __name__ == "__main__":

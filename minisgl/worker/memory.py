@@ -127,15 +127,19 @@ def plan_memory(
     )
     # Size the page tables for the longest sequence that would fit if all memory were KV cache.
     capacity = replace(capacity, max_seq_len=longest_sequence(capacity, context))
-    parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
     if block_size := block_bytes(models[0].mixers):
-        room = _room_for_states(config, budget, sum(parts.values()), token_bytes)
-        num_states = runtime.group.all_reduce_min(count_blocks(room, block_size, slots))
-        capacity = replace(
-            capacity, num_states=num_states, num_slots=slots_for(num_states, block_size, slots)
+
+        def room_beside(count: int) -> int:
+            fewer = replace(capacity, num_slots=count)
+            fixed = fixed_parts(models, runtime, backends, fewer, min(graph_rows, count))
+            return _room_for_states(config, budget, sum(fixed.values()), token_bytes)
+
+        states = runtime.group.all_reduce_min(
+            config.num_states or count_blocks(room_beside, block_size, slots)
         )
+        capacity = replace(capacity, num_states=states, num_slots=min(slots, slots_for(states)))
         graph_rows = min(graph_rows, capacity.num_slots)
-        parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
+    parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
     fixed_bytes = sum(parts.values())
 
     # One extra page is allocated beyond `num_pages`, for the rows that pad a CUDA graph.
@@ -153,10 +157,16 @@ def plan_memory(
     if num_pages < 1 or fixed_bytes + kv_bytes > memory:
         _refuse(config, spec, parts | {"KV": kv_bytes}, budget, token_bytes)
 
+    if capacity.num_slots < slots:
+        logger.warning(
+            "--max-running-requests is lowered from %d to %d: a request's recurrent state takes %.1f MiB, "
+            "and there are %d, snapshots included. --num-states trades them against KV",
+            *(slots, capacity.num_slots, block_size / 2**20, capacity.num_states),
+        )
     capacity = replace(capacity, num_pages=num_pages)
     capacity = replace(
         capacity,
-        max_seq_len=_served_context(context, spec.max_positions, longest_sequence(capacity, context)),
+        max_seq_len=_served_context(context, spec.max_positions, capacity),
         row_cost=_ROW_COST_GPU if on_gpu else _ROW_COST_CPU,
         # A small model's step takes longer than its size suggests, since it is bound by launches.
         draft_cost=min(1, 0.05 + 1.5 * parts.get("draft", 0) / parts["weights"]),
@@ -184,10 +194,15 @@ def _refuse(
     weights, kv, total, memory = parts["weights"], parts["KV"], sum(parts.values()), budget.free_bytes
     uses_ratio = budget.on_gpu and not config.num_pages
     room = memory * (config.memory_ratio if uses_ratio else 1)
+    for_kv = 0.99 * (memory - total + kv)
+    if "states" in parts and budget.on_gpu and not config.num_states:  # else only one request could run
+        for_kv = (memory * config.memory_ratio - total + kv + parts["states"]) / 2
     # Advise a multiple of 16: another count could change the page size, and with it the tables' memory.
-    pages = int(0.99 * (memory - total + kv)) // (token_bytes * (config.page_size or 1)) // 16 * 16
+    pages = int(for_kv) // (token_bytes * (config.page_size or 1)) // 16 * 16
     if config.num_pages and pages > 0:
         advice = f"--num-pages {pages} would fit"
+    elif config.num_states and total - parts.get("states", 0) < room:
+        advice = "lower --num-states"
     elif uses_ratio and (ratio := math.ceil(100 * total / memory) + 2) <= 98:
         advice = f"--memory-ratio {ratio / 100} or more would fit"
     elif weights < 0.95 * room:
@@ -211,10 +226,15 @@ def _max_graph_rows(config: Config, memory: int) -> int:
     return 512 if memory > 60 * GIB else 256 if memory > 20 * GIB else 64
 
 
-def _served_context(context: int, trained: int, pool_tokens: int) -> int:
+def _served_context(context: int, trained: int, capacity: Capacity) -> int:
     """Cap the context at what the KV cache holds. Warns of that, and of exceeding the trained length."""
     if context > trained:
         logger.warning("The context of %d is above the model's own %d; output may degrade", context, trained)
-    if context > pool_tokens:
-        logger.warning("The context is capped from %d to the KV cache's %d tokens", context, pool_tokens)
+    if context > (pool_tokens := longest_sequence(capacity, context)):
+        remedy = (
+            f"; --num-states below {capacity.num_states} leaves it more" if capacity.num_states > 2 else ""
+        )
+        logger.warning(
+            "The context is capped from %d to the KV cache's %d tokens%s", context, pool_tokens, remedy
+        )
     return min(context, pool_tokens)

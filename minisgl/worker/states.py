@@ -1,7 +1,8 @@
 """The recurrent states of a hybrid model on the device, and how much memory they get."""
 
-import logging
+import bisect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,6 @@ from minisgl.layers.mixers.mixer import CacheBuffer, Mixer
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns, StepSize
 from minisgl_kernels.recurrent.rows import RecurrentPlan, StateRows
-
-logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 256  # bytes, of each buffer in a block
 _BLOCKS_PER_SLOT = 4  # a conversation's running state, and the snapshots of its last turn
@@ -68,21 +67,23 @@ def block_bytes(mixers: list[Mixer[Any]]) -> int:
     return sum(_padded_bytes(buffer) for mixer in mixers for buffer in mixer.state_layout.values())
 
 
-def count_blocks(room: int, block_size: int, wanted_slots: int) -> int:
-    """How many blocks to put in `room` bytes: no more than the slots can use, and two at least."""
-    return max(2, min(room // block_size - 1, max(_BLOCKS_FOR_FEW_SLOTS, _BLOCKS_PER_SLOT * wanted_slots)))
+def count_blocks(room_beside: Callable[[int], int], block_size: int, wanted_slots: int) -> int:
+    """How many blocks to allocate: no more than the slots can use, and two at least.
+
+    `room_beside(n)` is the bytes for states beside the buffers of n slots. Slots that get no block need none.
+    """
+    most = max(_BLOCKS_FOR_FEW_SLOTS, _BLOCKS_PER_SLOT * wanted_slots)
+
+    def blocks_beside(slots: int) -> int:
+        return max(2, min(room_beside(slots) // block_size - 1, most))
+
+    counts = range(1, wanted_slots + 1)
+    return blocks_beside(bisect.bisect_left(counts, True, key=lambda n: n > slots_for(blocks_beside(n))))
 
 
-def slots_for(num_blocks: int, block_size: int, wanted_slots: int) -> int:
+def slots_for(num_blocks: int) -> int:
     """How many sequences may run at once, so that an eighth of the blocks is left for snapshots."""
-    slots = min(wanted_slots, num_blocks - cdiv(num_blocks, 8))
-    if slots < wanted_slots:
-        logger.warning(
-            "--max-running-requests is lowered from %d to %d: a request's recurrent state takes %.1f MiB, "
-            "and %d fit, snapshots included",
-            *(wanted_slots, slots, block_size / 2**20, num_blocks),
-        )
-    return slots
+    return num_blocks - cdiv(num_blocks, 8)
 
 
 def _padded_bytes(buffer: CacheBuffer) -> int:

@@ -75,6 +75,7 @@ class Worker:
             "max_running_requests": capacity.num_slots,
             "num_pages": capacity.num_pages,
             "page_size": capacity.page_size,
+            **({"num_states": capacity.num_states} if capacity.num_states else {}),
         }
         logger.info("%s on %s, attention %s", runtime.dtype, self.device, main.backend.name)
         logger.info("Memory:\n%s", self.memory)
