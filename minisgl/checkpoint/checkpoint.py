@@ -33,8 +33,10 @@ from minisgl.checkpoint.overrides import with_overrides
 from minisgl.checkpoint.separate_tokenizer import separate_tokenizer
 from minisgl.config import Config
 from minisgl.core import StartupError
-from minisgl.core.model_spec import Checkpoint, ModelSpec, Quantisation
+from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.core.quantisation import BLOCK_FP8, Quantisation, Scheme
 from minisgl.models.families import model_spec
+from minisgl.models.quantisation_configs.fp8 import w4afp8
 from minisgl.models.wrapped_config import unwrapped
 
 
@@ -159,9 +161,9 @@ def _quantisation(spec: ModelSpec, config: Config) -> Quantisation | None:
     if not wanted or (stored and stored.method == wanted):
         return stored
     if wanted == "fp8" and not stored:
-        return Quantisation("fp8", on_load=True)
+        return Quantisation("fp8", Scheme("online_fp8", BLOCK_FP8.block), on_load=True)
     if wanted == "w4afp8" and spec.has_experts and config.dummy_weight:
-        return Quantisation("w4afp8")
+        return w4afp8({})
     found = stored.method if stored else "not quantised"
     raise StartupError(f"--quantization {wanted} does not match the checkpoint, which is {found}")
 

@@ -12,7 +12,7 @@ from minisgl.checkpoint.identity import check_unchanged
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.console import progress
 from minisgl.core import StartupError
-from minisgl.core.model_spec import ModelSpec, Quantisation
+from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import Piece, WeightFormat
 from minisgl.layers.weights import pieces_of, weights_of, write_weight
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # We work out rope's frequencies, and scale neither activations nor the cache by stored numbers.
 _NEEDLESS = ("inv_freq", "input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
+_WEIGHTS = (".weight", ".qweight", ".weight_packed")
 
 
 def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> ModelSpec:
@@ -33,20 +34,22 @@ def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> Mod
     return spec
 
 
-def check_weights(model: Decoder, files: WeightFiles, quantisation: Quantisation | None) -> None:
-    """Refuse files whose headers don't fit the model, which may be on the meta device."""
+def check_weights(model: Decoder, files: WeightFiles) -> None:
+    """Refuse files whose tensors don't fit the model, which may be on the meta device."""
     used = {HEAD}  # a tied head may be stored all the same
     for piece in pieces_of(model):
-        used.update(
-            tensor.name for tensor in checked_format(piece, quantisation, files).stored_tensors(piece)
-        )
+        for tensor in checked_format(piece, files).stored_tensors(piece):
+            used.add(tensor.name)
+            if tensor.accepts and files.dtype_of(tensor.name) and not tensor.accepts(files.read(tensor.name)):
+                raise StartupError(f"{files.stored_name(tensor.name)} must hold {tensor.described}")
+    files.release()
     if not model.embedding.group.rank:  # only the first rank holds every bias
         _check_leftovers({files.stored_name(name) for name in used}, files)
 
 
 def _check_leftovers(used: set[str], files: WeightFiles) -> None:
     """Refuse an unused tensor of a module that we load. Warn of whole modules that we don't expect."""
-    modules = {name.rpartition(".")[0] for name in used if name.endswith(".weight")}
+    modules = {name.rpartition(".")[0] for name in used if name.endswith(_WEIGHTS)}
     unused = sorted(name for name in files.headers.keys() - used if name.rpartition(".")[2] not in _NEEDLESS)
     for name in unused:
         if name.rpartition(".")[0] in modules:
@@ -61,11 +64,11 @@ def _check_leftovers(used: set[str], files: WeightFiles) -> None:
         )
 
 
-def load_weights(model: torch.nn.Module, files: WeightFiles, quantisation: Quantisation | None) -> None:
+def load_weights(model: torch.nn.Module, files: WeightFiles) -> None:
     """Copy this rank's shards from the files into the model's weights, in place."""
 
     def load(piece: Piece, held: WeightFormat[Any], into: Any) -> None:
-        stored = checked_format(piece, quantisation, files)
+        stored = checked_format(piece, files)
         (stored.load if stored == held else stored.load_as_floats)(piece, files.read, into)
 
     for weight in progress(weights_of(model), "Loading weights"):

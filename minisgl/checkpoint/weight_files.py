@@ -50,7 +50,8 @@ class WeightFiles:
     def _unstack_experts(self) -> None:
         """List each expert's matrices in place of their stack."""
         quantisation = self.checkpoint.spec.quantisation
-        self._views = dict(expert_views(self.headers, quantisation.block[0] if quantisation else 1))
+        scheme = quantisation.default if quantisation else None
+        self._views = dict(expert_views(self.headers, scheme.block[0] if scheme else 1))
         for name, (stack, _, rows) in self._views.items():
             twice = f"{self.folder} has both {name} and {stack}" if name in self.headers else ""
             dtype, shape = self.headers[stack]
@@ -79,14 +80,15 @@ class WeightFiles:
             raise StartupError(f"the checkpoint in {self.folder} lacks the tensor {name}")
         self._require_unambiguous(name)
         found_dtype, found_shape = self.headers[name]
-        if found_shape != shape or found_dtype not in dtypes:
+        fits = found_shape == shape or (not shape and math.prod(found_shape) == 1)  # a scalar may be [1]
+        if not fits or found_dtype not in dtypes:
             within = f", a part of {self._views[name].stack}" if name in self._views else ""
             raise StartupError(
                 f"{name}{within} in {self.paths[name]} is {found_dtype} {list(found_shape)}, "
                 f"but the config calls for {described} of shape {list(shape)}"
             )
 
-    def read(self, name: str, part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+    def read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
         """Read a tensor, or only its slice `part`."""
         self._require_unambiguous(name := self.stored_name(name))
         if (path := self.paths[name]) not in self._open:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from minisgl.core.quantisation import Quantisation
+
 Count = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0, lt=1e38)]  # and finite in float32
 
@@ -132,12 +134,6 @@ class LayerSpec(Struct, frozen=True, array_like=True):
     norm_offset: float = 0.0  # added to the stored weights of its norms, those of queries and keys too
 
 
-class Quantisation(Struct, frozen=True):
-    method: Literal["fp8", "w4afp8"]
-    block: tuple[Count, Count] = (128, 128)  # that shares an FP8 scale
-    on_load: bool = False  # the checkpoint holds floats
-
-
 class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
@@ -150,6 +146,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     quantisation: Quantisation | None = None
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
+
+    def stored_name(self, name: str) -> str:
+        """Translate one of our tensor names into the checkpoint's, but for a wrapper's prefix."""
+        for ours, theirs in self.renames:
+            name = name.replace(ours, theirs)
+        return name
 
     @property
     def has_experts(self) -> bool:

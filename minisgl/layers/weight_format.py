@@ -39,6 +39,10 @@ class Piece:
         )
 
     @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
     def held_shape(self) -> tuple[int, ...]:
         return tuple(part.stop - part.start for part in self.held)
 
@@ -55,13 +59,15 @@ class StoredTensor(NamedTuple):
     dtypes: tuple[str, ...]  # any of these, as safetensors spells them
     shape: tuple[int, ...]
     described: str  # for the error, if it is something else
+    optional: bool = False
+    accepts: Callable[[Tensor], bool] | None = None  # tests its values, where only some are supported
 
 
 class WeightFormat(Protocol[Tensors]):
     """How weights are stored, sharded, held in memory and multiplied. It is an immutable value."""
 
     def stored_tensors(self, piece: Piece) -> list[StoredTensor]:
-        """List the checkpoint's tensors that make up a piece."""
+        """List the checkpoint's tensors that make up a piece. The first tells this format from others."""
 
     def can_hold(self, pieces: Sequence[Piece]) -> bool:
         """Whether the kernels can take these shards. If not, they are held as floats."""
@@ -75,6 +81,10 @@ class WeightFormat(Protocol[Tensors]):
 
     def scratch_bytes(self, tensors: Tensors) -> int:
         """Count the memory that the GEMM needs for each token, if it converts its inputs."""
+        return 0
+
+    def workspace_bytes(self, tensors: Tensors, dtype: torch.dtype) -> int:
+        """Count the memory that the GEMM needs however many tokens it has, if it widens the weight."""
         return 0
 
     def split(self, tensors: Tensors, sizes: list[int]) -> Sequence[Tensors]:

@@ -15,7 +15,6 @@ from minisgl.core.model_spec import (
     MixerSpec,
     ModelSpec,
     Positive,
-    Quantisation,
     RopeScaling,
     RopeSpec,
     YarnScaling,
@@ -55,7 +54,6 @@ def model_of(
         max_positions=positions,
         tied_embeddings=switch_of(config, "tie_word_embeddings"),
         stored_dtype=msgspec.convert(config.get("dtype") or config.get("torch_dtype"), str | None),
-        quantisation=msgspec.convert(_quantisation(config), Quantisation | None, strict=False),
         **fields,
     )
 
@@ -205,15 +203,3 @@ def _theta_and_scaling(config: HFConfig) -> tuple[float, RopeScaling | None]:
     if kind == "yarn":
         rope.setdefault("factor", positions / rope[original])
     return theta, msgspec.convert(rope, RopeScaling, strict=False)
-
-
-def _quantisation(config: HFConfig) -> Fields | None:
-    if not (given := config.get("quantization_config")):
-        return None
-    method, block = given.get("quant_method"), given.get("weight_block_size")
-    if method != "w4afp8" and (method != "fp8" or not block):
-        found = "fp8 without weight_block_size" if method == "fp8" else repr(method)
-        raise StartupError(
-            f"config.json: quantization_config has quant_method {found}; only block fp8 and w4afp8 load"
-        )
-    return {"method": method} | ({"block": block} if block else {})

@@ -93,7 +93,7 @@ def choose_runtime(
         dataclasses.replace(group, sums_in_order=config.deterministic),
         choose_kernels(triton, triton and config.moe_backend != "torch", invariant=config.deterministic),
         fp8_cache,
-        functools.partial(format_of, quantisation=spec.quantisation, files=files) if has_fp8 else None,
+        functools.partial(format_of, spec=spec, files=files) if has_fp8 else None,
         FLOATS if on_gpu else cpu_floats(dtype),
     )
 

@@ -24,7 +24,7 @@ class ModelRunner:
         spec, files, runtime, backend, groups = self.setup = setup
         self.model = model = Decoder(spec, runtime)
         if files:
-            load_weights(model, files, spec.quantisation)
+            load_weights(model, files)
         else:
             fill_at_random(model, runtime.device)
         torch.cuda.empty_cache()  # frees the temporaries of quantising

@@ -48,7 +48,7 @@ def plan_models(
             runtime = dataclasses.replace(runtime, group=Group())
         weightless.append(Decoder(spec, dataclasses.replace(runtime, device=torch.device("meta"))))
         if files:
-            check_weights(weightless[-1], files, spec.quantisation)
+            check_weights(weightless[-1], files)
         mixers, max_rows = weightless[-1].mixers, config.max_running_requests + max_draft_tokens(config)
         if config.speculative_algorithm and any(mixer.state_layout for mixer in mixers):
             raise StartupError(

@@ -88,11 +88,11 @@ def test_loading_can_be_repeated_and_moves_nothing_that_a_graph_would_read(tied,
         return [tensor.data_ptr() for tensor in tensors if not tensor.is_mkldnn]
 
     model, files = built(tied, **flags)
-    load_weights(model, files, model.spec.quantisation)
+    load_weights(model, files)
     first, where = values(), addresses()
     fill_at_random(model, CPU)
     assert not torch.equal(values(), first)
-    load_weights(model, files, model.spec.quantisation)
+    load_weights(model, files)
     assert torch.equal(values(), first)
     assert addresses() == where
 

@@ -36,7 +36,7 @@ def held_as_on_a_gpu(folder, group, **flags):
     checkpoint = open_checkpoint(config)
     runtime = choose_runtime(config, checkpoint.spec, group, files := WeightFiles(checkpoint))
     model = Decoder(checkpoint.spec, type(runtime)(**vars(runtime) | {"device": torch.device("cpu")}))
-    load_weights(model, files, checkpoint.spec.quantisation)
+    load_weights(model, files)
     return held_pieces(model)
 
 
@@ -107,7 +107,7 @@ EIGHT_BITS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
             f"{NAME} .* I8",
         ),
         (lambda values, scales: (values, scales), None, f"{NAME} .* F8_E4M3"),
-        (lambda values, scales: (values, scales), {"quant_method": "awq"}, "quant_method 'awq'"),
+        (lambda values, scales: (values, scales), {"quant_method": "hqq"}, "quant_method 'hqq'"),
         (lambda values, scales: (values, scales), {"quant_method": "fp8"}, "without weight_block_size"),
     ],
 )

@@ -32,8 +32,8 @@ def loaded(folder):
     checkpoint = open_checkpoint(Config(str(folder)))
     spec, files = checkpoint.spec, WeightFiles(checkpoint)
     model = Decoder(spec, Runtime(torch.device("cpu"), torch.bfloat16))
-    check_weights(model, files, spec.quantisation)
-    load_weights(model, files, spec.quantisation)
+    check_weights(model, files)
+    load_weights(model, files)
     return model
 
 

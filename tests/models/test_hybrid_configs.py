@@ -9,7 +9,8 @@ import torch
 from minisgl import StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint, read_spec
 from minisgl.config import Config
-from minisgl.core.model_spec import GatedDeltaSpec, Quantisation
+from minisgl.core.model_spec import GatedDeltaSpec
+from minisgl.core.quantisation import Quantisation
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import weights_of
 from minisgl.models.decoder import Decoder

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from minisgl.checkpoint.formats.block_scaled import BlockScaled
-from minisgl.core.model_spec import Quantisation
 from minisgl.layers.weight_format import FLOATS, Piece, Read, StoredTensor
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.gemm.quantised import FP8, Quantised, quantise
@@ -40,10 +39,3 @@ class OnlineFp8(BlockFp8):
     def read_blocks(self, piece: Piece, rows: slice, read: Read, device: torch.device) -> Quantised:
         # Before they are sharded, so that the blocks don't depend on the number of ranks.
         return quantise(read(piece.name)[rows].to(device), *self.block)
-
-
-def format_of(piece: Piece, stored_dtype: str | None, quantisation: Quantisation) -> BlockScaled | None:
-    """Choose FP8 for a matrix that is stored so, or that is to be quantised as it loads."""
-    if quantisation.on_load:
-        return OnlineFp8(quantisation.block) if piece.quantisable else None
-    return BlockFp8(quantisation.block) if stored_dtype in ("F8_E4M3", None) else None

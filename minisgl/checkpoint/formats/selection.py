@@ -1,35 +1,67 @@
-"""Finds each matrix's format from its own type in the checkpoint, since configs' skip lists mislead."""
+"""Finds each matrix's format. The stored tensors decide where there are files, since skip lists mislead."""
 
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from minisgl.checkpoint.formats import block_fp8, w4afp8
-from minisgl.checkpoint.formats.block_scaled import scale_name
+from minisgl.checkpoint.formats import awq, block_fp8, gptq, packed_int4, w4afp8
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.core import StartupError
-from minisgl.core.model_spec import Quantisation
-from minisgl.layers.weight_format import FLOATS, Piece, WeightFormat
+from minisgl.core.model_spec import ModelSpec
+from minisgl.core.quantisation import Quantisation, Scheme
+from minisgl.layers.weight_format import FLOAT_TYPES, FLOATS, Piece, WeightFormat
 
-# By `quant_method`. With dummy weights `stored_dtype` is None, and each gives the format that is usual.
-METHODS = MappingProxyType({"fp8": block_fp8.format_of, "w4afp8": w4afp8.format_of})
+FORMATS: Mapping[str, Callable[[Scheme], WeightFormat[Any]]] = MappingProxyType(
+    {
+        "awq": awq.Awq,
+        "gptq": lambda scheme: gptq.Gptq(scheme, zero_offset=1),
+        "gptq_v2": gptq.Gptq,
+        "packed_int4": packed_int4.PackedInt4,
+        "block_fp8": lambda scheme: block_fp8.BlockFp8(scheme.block),
+        "online_fp8": lambda scheme: block_fp8.OnlineFp8(scheme.block),
+        "w4afp8": lambda scheme: w4afp8.Int4(scheme.block),
+    }
+)
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
 
 
-def format_of(
-    piece: Piece, quantisation: Quantisation | None, files: WeightFiles | None
-) -> WeightFormat[Any] | None:
+def format_of(piece: Piece, spec: ModelSpec, files: WeightFiles | None) -> WeightFormat[Any] | None:
     """Find the quantised format of a piece, or None if it is floats."""
-    if quantisation is None or len(piece.shape) != 2:
+    if not (quantisation := spec.quantisation) or len(piece.shape) != 2:
         return None
-    stored_dtype = (files.dtype_of(piece.name) or "missing") if files else None
-    return METHODS[quantisation.method](piece, stored_dtype, quantisation)
+    if files and not quantisation.on_load:
+        return _stored_format(piece, quantisation, files)
+    scheme = quantisation.scheme_of(spec.stored_name(piece.module)) if piece.quantisable else None
+    return _format(scheme) if scheme else None
 
 
-def checked_format(piece: Piece, quantisation: Quantisation | None, files: WeightFiles) -> WeightFormat[Any]:
+def checked_format(piece: Piece, files: WeightFiles) -> WeightFormat[Any]:
     """Find the format that a piece is stored in, and refuse files whose tensors don't fit it."""
-    format = format_of(piece, quantisation, files) or FLOATS
-    tensors = {tensor.name: tensor for tensor in format.stored_tensors(piece)}
-    for tensor in tensors.values():
-        files.require(*tensor)
-    if scale_name(piece) not in tensors and files.dtype_of(scale_name(piece)):
+    format = format_of(piece, files.checkpoint.spec, files) or FLOATS
+    for tensor in format.stored_tensors(piece):
+        if not tensor.optional or files.dtype_of(tensor.name):
+            files.require(tensor.name, tensor.dtypes, tensor.shape, tensor.described)
+    if files.dtype_of(piece.name) in FLOAT_TYPES and any(
+        files.dtype_of(piece.name + suffix) for suffix in _SCALE_SUFFIXES
+    ):
         raise StartupError(f"{files.stored_name(piece.name)} holds floats, and yet has a scale beside it")
     return format
+
+
+def _stored_format(piece: Piece, quantisation: Quantisation, files: WeightFiles) -> WeightFormat[Any] | None:
+    """Of the formats that the config allows a piece, find the one whose first tensor the files have."""
+    if files.dtype_of(piece.name) in FLOAT_TYPES:
+        return None
+    module = files.stored_name(piece.module)
+    for format in map(_format, quantisation.candidates(module)):
+        values = format.stored_tensors(piece)[0]
+        if files.dtype_of(values.name) in values.dtypes:
+            return format
+    scheme = quantisation.scheme_of(module) if piece.quantisable else None
+    return _format(scheme) if scheme else None  # for the error to name what is missing
+
+
+def _format(scheme: Scheme) -> WeightFormat[Any]:
+    if scheme.format not in FORMATS:
+        raise StartupError(f"weights in the format {scheme.format} are not supported")
+    return FORMATS[scheme.format](scheme)

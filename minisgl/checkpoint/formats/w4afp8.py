@@ -5,9 +5,7 @@ from functools import partial
 
 import torch
 
-from minisgl.checkpoint.formats import block_fp8
 from minisgl.checkpoint.formats.block_scaled import BlockScaled
-from minisgl.core.model_spec import Quantisation
 from minisgl.layers.weight_format import Piece, StoredTensor
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.gemm.quantised import Quantised, dequantised_gemm
@@ -31,10 +29,3 @@ class Int4(BlockScaled):
 
     def gemm(self, kernels: Kernels) -> Gemm:
         return partial(kernels.unfused, dequantised_gemm)  # only the experts' grouped GEMM has a kernel
-
-
-def format_of(piece: Piece, stored_dtype: str | None, quantisation: Quantisation) -> BlockScaled | None:
-    """Choose 4 bits for a routed expert that is stored so, with a scale for each 128 inputs of an output."""
-    if ".experts." in piece.name and stored_dtype in ("I8", None):
-        return Int4(block=(1, 128))
-    return block_fp8.format_of(piece, stored_dtype, quantisation)

@@ -9,6 +9,7 @@ from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.models.families import glm_moe_dsa, llama, minimax_m2, mistral, qwen2, qwen3, qwen3_5, qwen3_moe
 from minisgl.models.hf_config import HFConfig
+from minisgl.models.quantisation_configs import quantisation_of
 from minisgl.models.wrapped_config import unwrapped
 
 FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
@@ -39,7 +40,7 @@ def model_spec(config: HFConfig) -> ModelSpec:
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise StartupError(f"config.json: hidden_act {config['hidden_act']!r} is not supported; only silu is")
     try:
-        return family(config)
+        return msgspec.structs.replace(family(config), quantisation=quantisation_of(config))
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from None
     except (msgspec.ValidationError, TypeError, AttributeError) as error:
