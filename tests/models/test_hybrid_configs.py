@@ -17,7 +17,7 @@ from minisgl.models.decoder import Decoder
 from minisgl.models.families import model_spec
 from minisgl.worker.device import choose_runtime
 from minisgl_kernels.gemm.quantised import Quantised
-from minisgl_kernels.recurrent.gated_delta import HEAD_SIZES
+from minisgl_kernels.recurrent.sizes import HEAD_SIZES
 from tests.checkpoints import EOS, HYBRID_MOE, TINY
 
 TEXT = TINY | HYBRID_MOE
