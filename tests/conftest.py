@@ -10,6 +10,11 @@ from tests.interpreter import speed_up
 # Tiny models gain nothing from more threads, and on a busy machine they wait for each other.
 torch.set_num_threads(1)
 
+# PyTorch lists once which functions obey `with torch.device`. If it first did so while transformers loads
+# a model, and has replaced `torch.linspace`, that function would stay on the CPU.
+with torch.device("cpu"):
+    torch.empty(0)
+
 # Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
