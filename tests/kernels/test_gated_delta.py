@@ -120,6 +120,15 @@ def test_uneven_rows_go_on_across_prefills_and_decodes(triton, dtype):
 
 
 @both_twins
+def test_a_decode_of_many_rows_starts_or_continues_each(triton):
+    kernels, rows = choose_kernels(triton), 200 if torch.cuda.is_available() else 5
+    layer = Layer([2] * rows, torch.float32)
+    layer.step(kernels.gated_delta_decode, {0: 1, 2: 1})
+    layer.step(kernels.gated_delta_decode, dict.fromkeys(range(rows), 0) | {0: 1, 2: 1, rows - 1: 1})
+    layer.check()
+
+
+@both_twins
 def test_snapshots_hold_the_state_at_any_length(triton):
     prefill, layer = choose_kernels(triton).gated_delta_prefill, Layer([90, 9], torch.float32, spare_blocks=7)
     layer.step(prefill, {0: 5, 1: 3}, {0: [(2, 3), (6, 9)]})

@@ -17,7 +17,6 @@ import triton.language as tl
 from minisgl_kernels.attention.softmax_triton import find_tile
 from minisgl_kernels.pdl_triton import wait_for_inputs
 from minisgl_kernels.recurrent import gated_delta
-from minisgl_kernels.recurrent.delta_tokens_triton import advance_token
 from minisgl_kernels.recurrent.rows_triton import ROW_ARGUMENTS, load_past, next_stop, read_stop
 
 CHUNK = tl.constexpr(gated_delta.CHUNK)
@@ -122,7 +121,7 @@ def scan(
                         )
                         q, k = tl.load(q_at).to(tl.float32), tl.load(q_at + KEYS).to(tl.float32)
                         v = tl.load(qkv + token * CHANNELS + 2 * KEYS + column + values).to(tl.float32)
-                        current, output = advance_token(current, q, k, v, tl.load(gates), tl.load(gates + 1))
+                        current, output = _advance_token(current, q, k, v, tl.load(gates), tl.load(gates + 1))
                         tl.store(out + token * OUT_STRIDE + values, output)
                 else:
                     current = _advance_chunks(
@@ -179,3 +178,13 @@ def _advance_chunks(
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, addend: tl.tensor | None = None) -> tl.tensor:
     return tl.dot(left, right, addend, input_precision="ieee")
+
+
+@triton.jit
+def _advance_token(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor, log_decay: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the state [keys, values] after one token, and the token's output."""
+    state *= tl.exp(log_decay)
+    state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+    return state, tl.sum(q[:, None] * state, 0)

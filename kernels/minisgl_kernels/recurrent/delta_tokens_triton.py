@@ -21,10 +21,13 @@ def decode(
     eps: float, conv_state: tl.tensor, state: tl.tensor, out: tl.tensor,
     blocks: tl.tensor, snapshots: tl.tensor, slots: tl.tensor, lengths: tl.tensor, starts: tl.tensor,
     QKVZ_STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr, RING_STRIDE: tl.constexpr, STATE_STRIDE: tl.constexpr,
-    OUT_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_VALUES: tl.constexpr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token of one value head, from its projections to its output."""
+    """One token of one value head, from its projections to its output.
+
+    It updates BLOCK_VALUES columns of the state at a time, while the next ones load.
+    """
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
     GROUP: tl.constexpr = HEADS // KEY_HEADS
@@ -34,43 +37,47 @@ def decode(
         wait_for_inputs()
         return
 
-    key_dims, value_dims = tl.arange(0, KEY_DIM), tl.arange(0, VALUE_DIM)
+    key_dims, value_dims, values = tl.arange(0, KEY_DIM), tl.arange(0, VALUE_DIM), tl.arange(0, BLOCK_VALUES)
     block = tl.load(blocks + slot).to(tl.int64)
-    state += block * STATE_STRIDE + (head * KEY_DIM + key_dims[:, None]) * VALUE_DIM + value_dims[None, :]
-    current = load_past(state, position - 1)
+    state += block * STATE_STRIDE + (head * KEY_DIM + key_dims[:, None]) * VALUE_DIM + values[None, :]
+    current = load_past(state, position - 1, "evict_first")
     ring = conv_state + block * RING_STRIDE
-    # Q and K are one tile. With fewer numbers than threads, the compiler would redo their work in each warp.
-    qk_at = tl.arange(0, 2)[:, None] * KEYS + head // GROUP * KEY_DIM + key_dims[None, :]
-    v_at = 2 * KEYS + head * VALUE_DIM + value_dims
-    qk, qk_tap = _convolve_past(ring, conv, qk_at, position, WIDTH, CHANNELS)
+    q_at, v_at = head // GROUP * KEY_DIM + key_dims, 2 * KEYS + head * VALUE_DIM + value_dims
+    q, q_tap = _convolve_past(ring, conv, q_at, position, WIDTH, CHANNELS)
+    k, k_tap = _convolve_past(ring, conv, q_at + KEYS, position, WIDTH, CHANNELS)
     v, v_tap = _convolve_past(ring, conv, v_at, position, WIDTH, CHANNELS)
     rate, bias, weight = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(norm + value_dims)
     wait_for_inputs()
 
     qkvz += token.to(tl.int64) * QKVZ_STRIDE
-    new_qk, new_v, z = tl.load(qkvz + qk_at), tl.load(qkvz + v_at), tl.load(qkvz + v_at + HEADS * VALUE_DIM)
+    new_q, new_k = tl.load(qkvz + q_at), tl.load(qkvz + q_at + KEYS)
+    new_v, z = tl.load(qkvz + v_at), tl.load(qkvz + v_at + HEADS * VALUE_DIM)
     beta, log_decay = _gates(ba + token.to(tl.int64) * BA_STRIDE + head, rate, bias, HEADS)
     # No program reads this entry of the ring, so the heads that share Q and K don't race.
     ring += position % WIDTH * CHANNELS
     if head % GROUP == 0:
-        tl.store(ring + qk_at, new_qk)
+        tl.store(ring + q_at, new_q)
+        tl.store(ring + q_at + KEYS, new_k)
     tl.store(ring + v_at, new_v)
 
-    q, k = tl.split(tl.trans(_l2_norm(_silu(qk + new_qk * qk_tap))))
-    current, output = advance_token(current, q, k, _silu(v + new_v * v_tap), beta, log_decay)
-    tl.store(state, current)
+    q, k, v = _silu(q + new_q * q_tap), _silu(k + new_k * k_tap), _silu(v + new_v * v_tap)
+    # Tensors are joined because each sum or exchange across warps costs barriers, whatever its size.
+    squares, products = tl.split(tl.sum(tl.join(tl.join(q * q, k * k), tl.join(q * k, q * k)), 0))
+    q_scale, k_scale = tl.split(tl.rsqrt(squares + L2_EPS))
+    overlap, decay = tl.split(products)[0] * q_scale * k_scale, tl.exp(log_decay)
+    q, k = tl.split(tl.join(q * q_scale, k * k_scale)[:, None, :])
+    output = tl.zeros((VALUE_DIM,), tl.float32)
+    for column in range(0, VALUE_DIM, BLOCK_VALUES):
+        previous = tl.where(column + BLOCK_VALUES < VALUE_DIM, position - 1, -1)  # nothing follows the last
+        following = load_past(state + column + BLOCK_VALUES, previous, "evict_first")
+        from_q, from_k = tl.split(decay * tl.sum(tl.join(q * current, k * current), 0))
+        update = beta * (tl.gather(v, column + values, 0) - from_k)
+        tl.store(state + column, decay * current + k * update[None, :], eviction_policy="evict_first")
+        # This is q @ the new state, without a second reduction.
+        found = tl.gather(from_q + overlap * update, value_dims % BLOCK_VALUES, 0)
+        output, current = tl.where(value_dims >= column, found, output), following
     out += token.to(tl.int64) * OUT_STRIDE + head * VALUE_DIM + value_dims
     tl.store(out, _gated_norm(output, z, weight, eps, KEY_DIM))
-
-
-@triton.jit
-def advance_token(
-    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor, log_decay: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the state [keys, values] after one token, and the token's output."""
-    state *= tl.exp(log_decay)
-    state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-    return state, tl.sum(q[:, None] * state, 0)
 
 
 @triton.jit

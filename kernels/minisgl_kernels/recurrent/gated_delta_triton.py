@@ -13,20 +13,16 @@ from minisgl_kernels.recurrent.delta_tokens_triton import convolve, decode, gate
 from minisgl_kernels.recurrent.gated_delta import CHUNK, GatedDeltaWeights
 from minisgl_kernels.recurrent.rows import StateRows
 
+CONV_TILE = 64  # tokens of a program
+CONV_BLOCK = 32  # tokens that it takes at once
+NORM_BLOCK = 16
+
 
 class Tiling(NamedTuple):
-    decode_warps: int = 8
-    conv_tile: int = 64  # tokens of a program
-    conv_block: int = 16  # tokens that it takes at once
-    conv_warps: int = 4
-    solve_warps: int = 4
-    solve_registers: int = 168  # lets three programs share a multiprocessor
+    warps: int = 4  # of `solve` and `scan`
     scan_values: int = 64  # columns of the state that a program holds
-    scan_warps: int = 4
     scan_stages: int = 3
     scan_waves: int = 4  # programs for each multiprocessor, beyond which a program takes several rows
-    norm_block: int = 16
-    norm_warps: int = 4
 
 
 def delta_tiling(itemsize: int, card: Card, invariant: bool) -> Tiling:
@@ -34,8 +30,17 @@ def delta_tiling(itemsize: int, card: Card, invariant: bool) -> Tiling:
     if invariant:
         return Tiling(scan_values=32, scan_waves=16)
     if itemsize == 4:
-        return Tiling(solve_warps=8, solve_registers=255, scan_values=16, scan_warps=8, scan_stages=1)
-    return Tiling() if card.has_large_tiles else Tiling(solve_registers=255, scan_stages=2)
+        return Tiling(warps=8, scan_values=16, scan_stages=1)
+    return Tiling() if card.has_large_tiles else Tiling(scan_stages=2)
+
+
+def _decode_values(programs: int, value_dim: int, card: Card) -> int:
+    """How many columns of its state a decode's program holds at once.
+
+    A few programs load all of theirs while the previous kernel runs. Many take a quarter at a time, so
+    that more of them share a multiprocessor, and some load while others compute.
+    """
+    return value_dim if programs <= 2 * card.multiprocessors else value_dim // 4
 
 
 def gated_delta_decode(
@@ -47,13 +52,13 @@ def gated_delta_decode(
     rows: StateRows,
     out: Tensor,
 ) -> None:
-    card = card_of(out.device)
-    decode[(state.shape[1], len(rows.slots))](
+    card, (_, heads, _, value_dim) = card_of(out.device), state.shape
+    decode[(heads, len(rows.slots))](
         *(qkvz, ba, *weights, conv_state, state, out, *rows),
         *(tensor.stride(0) for tensor in (qkvz, ba, conv_state, state, out)),
         WIDTH=conv_state.shape[1],
+        BLOCK_VALUES=_decode_values(heads * len(rows.slots), value_dim, card),
         **_head_constants(conv_state, state),
-        num_warps=delta_tiling(out.element_size(), card, False).decode_warps,
         launch_pdl=card.supports_pdl,
     )
 
@@ -77,14 +82,13 @@ def _prefill(
     options = {"launch_pdl": card.supports_pdl, "enable_fp_fusion": not invariant}
 
     qkv, gates = qkvz.new_empty(tokens, channels), state.new_empty(tokens, heads, 2)
-    convolve[((tokens // tiling.conv_tile + num_rows) * (2 * sizes["KEY_HEADS"] + heads),)](
+    convolve[((tokens // CONV_TILE + num_rows) * (2 * sizes["KEY_HEADS"] + heads),)](
         *(qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, conv_state, qkv, gates, *rows, num_rows),
         *(qkvz.stride(0), ba.stride(0), conv_state.stride(0), width, snapshots),
-        TILE=tiling.conv_tile,
-        BLOCK=max(tiling.conv_block, 1 << (width - 1).bit_length()),
+        TILE=CONV_TILE,
+        BLOCK=max(CONV_BLOCK, 1 << (width - 1).bit_length()),
         **sizes,
         **options,
-        num_warps=tiling.conv_warps,
     )
     factors, matrices = gates, None
     if not invariant:
@@ -93,8 +97,8 @@ def _prefill(
             *(qkv, gates, matrices, factors, *rows, num_rows, snapshots),
             **sizes,
             **options,
-            num_warps=tiling.solve_warps,
-            maxnreg=tiling.solve_registers,
+            num_warps=tiling.warps,
+            maxnreg=255,
         )
     # Most of a graph's rows are empty, and a program for each would take longer than a short prompt.
     block_values = min(tiling.scan_values, value_dim)
@@ -105,13 +109,12 @@ def _prefill(
         STAGES=tiling.scan_stages,
         **sizes,
         **options,
-        num_warps=tiling.scan_warps,
+        num_warps=tiling.warps,
     )
-    gated_norm[(cdiv(tokens * heads, tiling.norm_block),)](
+    gated_norm[(cdiv(tokens * heads, NORM_BLOCK),)](
         *(qkvz[:, channels:], weights.norm, weights.eps, out, rows.starts, num_rows),
-        *(qkvz.stride(0), out.stride(0), tiling.norm_block, heads, key_dim, value_dim),
+        *(qkvz.stride(0), out.stride(0), NORM_BLOCK, heads, key_dim, value_dim),
         **options,
-        num_warps=tiling.norm_warps,
     )
 
 

@@ -7,12 +7,14 @@ from minisgl_kernels.recurrent.rows import StateRows
 
 # Counts and the alignment of these slices vary from step to step, and must not trigger a recompile.
 ROW_ARGUMENTS = (*StateRows._fields, "num_rows")
+_NORMAL = tl.constexpr("")  # the caches' usual eviction policy
 
 
 @triton.jit
-def load_past(addresses: tl.tensor, position: tl.tensor) -> tl.tensor:
+def load_past(addresses: tl.tensor, position: tl.tensor, EVICTION: tl.constexpr = _NORMAL) -> tl.tensor:
     """Load what the token at `position` left in a block. Before position 0 that is zeros."""
-    return tl.load(addresses, position + tl.zeros(addresses.shape, tl.int32) >= 0, other=0.0)
+    exists = position + tl.zeros(addresses.shape, tl.int32) >= 0
+    return tl.load(addresses, exists, other=0.0, eviction_policy=EVICTION)
 
 
 @triton.jit
