@@ -6,8 +6,10 @@ from minisgl.core.model_spec import Experts
 from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
+from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.quantised import dequantise, quantise
+from minisgl_kernels.moe import fp8_grouped_gemm_triton, weight_tiles_triton
 from minisgl_kernels.moe.experts import invariant_run_experts, run_experts
 from minisgl_kernels.moe.routing import route
 from minisgl_kernels.selection import choose_kernels
@@ -81,10 +83,17 @@ def block_fp8(experts, n, k):
     return quantise(matrix, 128, 128).unflatten(0, (experts, -1))
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 19])
-def test_block_fp8_rounds_the_inputs_of_more_than_one_token(tokens):
+def channel_fp8(experts, n, k):
+    matrix = torch.randn(experts * n, k) * (torch.rand(experts * n, 1) + 0.2) * k**-0.5
+    return quantise(matrix, 1, k).unflatten(0, (experts, -1))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "make"), [(1, block_fp8), (3, block_fp8), (19, block_fp8), (3, channel_fp8), (19, channel_fp8)]
+)
+def test_fp8_rounds_the_inputs_of_more_than_one_token(tokens, make):
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    gate_up, down = block_fp8(3, 256, 256), block_fp8(3, 256, 128)
+    gate_up, down = make(3, 256, 256), make(3, 256, 128)
     hidden = torch.randn(tokens, 256, dtype=dtype)
     choices, weights = route(torch.randn(tokens, 3), 1, False, shared=2)
     actual = torch.full_like(hidden, torch.nan)
@@ -99,6 +108,25 @@ def test_block_fp8_rounds_the_inputs_of_more_than_one_token(tokens):
     expected = (multiply(F.silu(gate) * up, down) * weights[..., None]).sum(1)
     # A few inputs lie on a tie and round the other way.
     assert (actual - expected).norm() < 0.015 * expected.norm()
+
+
+def check_stacks(dtype, tokens, gate_up, down, experts, hidden_size, kernel=run_experts):
+    hidden, norm = torch.randn(tokens, hidden_size, dtype=dtype), Norm(torch.rand(hidden_size) + 0.5, 1e-6)
+    routing = route(torch.randn(tokens, experts), 2, True)
+    actual = torch.randn_like(hidden) / 20
+    expected = actual.to(torch.float32, copy=True)
+    run_experts(hidden.float(), gate_up, down, *routing, expected, norm)
+    twins(kernel)[1](hidden, gate_up, down, *routing, actual, norm)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("tokens", "block"), [(1, 32), (3, 128)])
+def test_a_card_without_fp8_widens_the_weights_from_bytes(monkeypatch, dtype, tokens, block):
+    ampere = card_of(torch.empty(0).device)._replace(has_fp8=False)
+    for module in (fp8_grouped_gemm_triton, weight_tiles_triton):
+        monkeypatch.setattr(module, "card_of", lambda _: ampere)
+    down = quantise(torch.randn(6 * block, block) / 8, block, block).unflatten(0, (2, -1))
+    check_stacks(dtype, tokens, channel_fp8(2, 2 * block, 3 * block), down, 2, 3 * block)
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["torch", "fused"])

@@ -26,7 +26,7 @@ class Quantised(NamedTuple):
     @property
     def by_channel(self) -> bool:
         """Whether each output has one scale for all its inputs. Then `group_k` need not be a power of two."""
-        return self.group_n == 1 and self.group_k == self.values.shape[-1]
+        return self.group_n == 1 and self.group_k == self.values.shape[-1] and not self.is_packed
 
     def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "Quantised":
         return self._replace(

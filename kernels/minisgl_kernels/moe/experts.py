@@ -28,7 +28,7 @@ def run_experts(
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
     `norm` is applied to `hidden` first, which may be `out` itself. Given more than one token and FP8 weights
-    in blocks of 128 x 128, the Triton twin rounds each GEMM's inputs to FP8 too.
+    that fill blocks of 128 x 128, the Triton twin rounds each GEMM's inputs to FP8 too, if the card has FP8.
     """
     total = _one_by_one(linear, rms_norm(hidden, *norm) if norm else hidden, gate_up, down, choices, weights)
     Epilogue(out=out, accumulate=accumulate).store(total)

@@ -33,6 +33,7 @@ def _fp8_grouped_gemm(
     EXPERTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -40,7 +41,7 @@ def _fp8_grouped_gemm(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A program computes a block of outputs, which share their scales, for a block of one expert's pairs."""
+    """A program computes a block of outputs for a block of one expert's pairs."""
     HALVES: tl.constexpr = 2 if GATED else 1
     OUTPUTS: tl.constexpr = BLOCK_N // HALVES
     tl.static_assert(GROUP % OUTPUTS == 0, "a tile's outputs must lie in one block of scales")
@@ -61,20 +62,29 @@ def _fp8_grouped_gemm(
         x = tl.load(inputs + group * GROUP, real[:, None], other=0.0)
         weight = load_tile(matrices, offs_n, group * GROUP, K, GROUP)
         row_scales = tl.load(input_scales + group * padded_rows + rows)
-        weight_scales = load_scales(scales, first_n, group, K, GROUP, GROUP)
-        up_scale = load_scales(scales, first_n + (HALVES - 1) * N, group, K, GROUP, GROUP)
-        weight_scales = tl.where(half == 0, weight_scales, up_scale)
+        if BY_CHANNEL:
+            weight_scales = tl.full((1,), 1.0, tl.float32)
+        else:
+            weight_scales = load_scales(scales, first_n, group, K, GROUP, GROUP)
+            up_scale = load_scales(scales, first_n + (HALVES - 1) * N, group, K, GROUP, GROUP)
+            weight_scales = tl.where(half == 0, weight_scales, up_scale)
         if SWAPPED:
             acc = tl.fma(tl.dot(weight, tl.trans(x)), weight_scales[:, None] * row_scales[None, :], acc)
         else:
             acc = tl.fma(tl.dot(x, tl.trans(weight)), row_scales[:, None] * weight_scales[None, :], acc)
     sums = tl.trans(acc) if SWAPPED else acc
+    if BY_CHANNEL:
+        sums *= tl.load(scales + offs_n)[None, :]
     store_tile(sums, None, out + pairs[:, None] * N, block, real[:, None], N, GATED, False)
 
 
 def suits_fp8(stack: Stack) -> TypeGuard[Quantised]:
-    """Whether a stack is FP8 in whole blocks of the usual size, so that a tile has one scale."""
-    return isinstance(stack, Quantised) and not stack.is_packed and stack.group_n == stack.group_k == _GROUP
+    """Whether the card multiplies FP8, and a stack is whole blocks of it, scaled by block or by channel."""
+    if not isinstance(stack, Quantised) or stack.is_packed or not card_of(stack.values.device).has_fp8:
+        return False
+    if stack.by_channel:
+        return stack.values.shape[1] % _GROUP == stack.group_k % _GROUP == 0
+    return stack.group_n == stack.group_k == _GROUP
 
 
 def fp8_grouped_gemm(
@@ -86,7 +96,7 @@ def fp8_grouped_gemm(
     out = inputs.new_empty(groups.pairs, rows // 2 if gated else rows)
     _fp8_grouped_gemm[(groups.most_tiles(tiling.block_pairs) * (rows // tiling.block_n),)](
         *(values, scales, len(values), *stack[:2], out, *groups[:4], groups.pairs // len(inputs), gated),
-        *(out.shape[1], k, _GROUP, tiling.block_pairs, tiling.block_n, tiling.stages),
+        *(stack.by_channel, out.shape[1], k, _GROUP, tiling.block_pairs, tiling.block_n, tiling.stages),
         num_warps=tiling.warps,
         maxnreg=tiling.registers,
         launch_pdl=card_of(inputs.device).supports_pdl,

@@ -1,11 +1,14 @@
 """A grouped GEMM in the inputs' type. Quantised weights are widened to it, in registers only."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.moe.experts import Stack, values_of
 from minisgl_kernels.moe.experts_tiling import GroupedTiling
@@ -28,12 +31,12 @@ def _accumulate(
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """Add one block along K, from `first` on, to `acc`."""
-    tile = tl.trans(load_tile(matrices, offs_n, first, K, BLOCK_K))
-    if scales is None:
+    tile = widen_fp8(tl.trans(load_tile(matrices, offs_n, first, K, BLOCK_K)), x.dtype)
+    if GROUP_K is None:
         acc = tl.dot(x, tile, acc, input_precision="ieee")
     else:
         scale = load_scales(scales, offs_n, first // GROUP_K, K, GROUP_N, GROUP_K)
-        acc += tl.dot(x, tile.to(x.dtype), input_precision="ieee") * scale[None, :]
+        acc += tl.dot(x, tile, input_precision="ieee") * scale[None, :]
     return acc
 
 
@@ -73,6 +76,10 @@ def _grouped_gemm(
         acc = _accumulate(acc, x, matrices, scales, offs_n, first, K, GROUP_N, GROUP_K, BLOCK_K)
         if GATED:
             up = _accumulate(up, x, matrices, scales, offs_n + N, first, K, GROUP_N, GROUP_K, BLOCK_K)
+    if scales is not None and GROUP_K is None:
+        acc *= tl.load(scales + offs_n)[None, :]
+        if GATED:
+            up *= tl.load(scales + offs_n + N)[None, :]
     if GATED:
         acc = acc * tl.sigmoid(acc) * up
     tl.store(out + pairs[:, None] * N + columns[None, :], acc, real[:, None] & (columns < N)[None, :])
@@ -83,7 +90,8 @@ def grouped_gemm(inputs: Tensor, stack: Stack, groups: Groups, gated: bool, tili
     halves = 2 if gated else 1
     n, block_n = values_of(stack).shape[1] // halves, tiling.block_n // halves
     block_k = tiling.block_k * 2 // inputs.element_size()
-    block_k = min(block_k, stack.group_k) if isinstance(stack, Quantised) else block_k
+    if isinstance(stack, Quantised) and not stack.by_channel:
+        block_k = math.gcd(block_k, stack.group_k)
     out = inputs.new_empty(groups.pairs, n)
     _grouped_gemm[(groups.most_tiles(tiling.block_pairs) * cdiv(n, block_n),)](
         *(inputs, *stack_arguments(stack), out, *groups[:4], groups.pairs // len(inputs), gated),

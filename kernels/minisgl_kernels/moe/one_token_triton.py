@@ -10,6 +10,7 @@ from torch import Tensor
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.norm import Norm
+from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
 from minisgl_kernels.moe.experts import Stack, values_of
 from minisgl_kernels.moe.experts_tiling import GemvTiling
 from minisgl_kernels.moe.weight_tiles_triton import load_scales, load_tile, stack_arguments
@@ -34,6 +35,8 @@ def _load_rows(
     tile = load_tile(matrices, rows, 0, K, BLOCK_K, GEMV=True)
     if scales is None:
         tile_scales = tl.full((1, 1), 1.0, tl.float32)
+    elif GROUP_K is None:
+        tile_scales = tl.load(scales + rows[:, None])
     else:
         groups = tl.minimum(tl.arange(0, BLOCK_K // GROUP_K), K // GROUP_K - 1)[None, :]
         scaled = start + first if GROUP_N % BLOCK_N == 0 else rows[:, None]
@@ -45,7 +48,7 @@ def _load_rows(
 def _sum_runs(tile: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
     """Multiply rows by the input, and sum and scale each run of eight, which one thread holds."""
     RUNS: tl.constexpr = tile.shape[1] // 8
-    runs = tl.sum(tl.reshape(tile.to(tl.float32) * x, (tile.shape[0], RUNS, 8)), 2)
+    runs = tl.sum(tl.reshape(widen_fp8(tile, tl.float32) * x, (tile.shape[0], RUNS, 8)), 2)
     spread = tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], RUNS // scales.shape[1]))
     return runs * tl.reshape(spread, (scales.shape[0], RUNS))
 

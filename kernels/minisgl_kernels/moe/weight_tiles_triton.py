@@ -5,13 +5,21 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from minisgl_kernels.card import card_of
+from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.moe.experts import Stack
 
 
 def stack_arguments(stack: Stack) -> tuple[Any, ...]:
-    """Spell a stack as the kernels take it: `matrices`, `scales`, `GROUP_N` and `GROUP_K`."""
-    return tuple(stack) if isinstance(stack, Quantised) else (stack, None, None, None)
+    """Spell a stack as the kernels take it: `matrices`, `scales`, `GROUP_N` and `GROUP_K`.
+
+    `GROUP_K` is None if one scale serves a whole row.
+    """
+    if not isinstance(stack, Quantised):
+        return stack, None, None, None
+    values = fp8_argument(stack.values, card_of(stack.values.device)) if not stack.is_packed else stack.values
+    return values, stack.scales, stack.group_n, None if stack.by_channel else stack.group_k
 
 
 @triton.jit
