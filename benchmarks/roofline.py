@@ -8,7 +8,6 @@ BYTES_PER_SECOND = 3.0e12
 FLOPS_PER_SECOND = 800e12
 _VALUE_BYTES = 2
 _STATE_BYTES = 4
-_FP8_GAIN = 2  # half the bytes, and by the data sheet twice the rate
 
 
 def least_seconds(shape: Shape, workload: Workload) -> float:
@@ -49,13 +48,13 @@ def _step_seconds(shape: Shape, *, tokens: int, rows: int, kv_tokens: int, pairs
     dense += attention_layers * projections
     one_expert = shape.layers * 3 * shape.hidden_size * experts.mlp_size
     head = shape.hidden_size * shape.vocab_size
-    gain = _FP8_GAIN if shape.fp8 else 1
+    shrink, rate = (8 * _VALUE_BYTES / shape.format.bits, shape.format.rate) if shape.format else (1, 1)
 
     idle_share = (1 - experts.per_token / experts.count) ** tokens  # of experts, if tokens pick at random
-    weights = (dense + experts.count * (1 - idle_share) * one_expert) / gain + head
+    weights = (dense + experts.count * (1 - idle_share) * one_expert) / shrink + head
     kv = attention_layers * 2 * kv_width * kv_tokens
     # A state is read and written once a step. A token predicts from it, updates it and reads it out.
     moved = _VALUE_BYTES * (weights + kv) + _STATE_BYTES * 2 * rows * states
-    products = tokens * ((dense + experts.per_token * one_expert) / gain + 3 * states) + rows * head
+    products = tokens * ((dense + experts.per_token * one_expert) / rate + 3 * states) + rows * head
     products += attention_layers * 2 * query_width * pairs
     return max(moved / BYTES_PER_SECOND, 2 * products / FLOPS_PER_SECOND)

@@ -33,6 +33,28 @@ class GatedDelta:
     period: int = 4
 
 
+@dataclass(frozen=True)
+class Format:
+    """How the linear layers are quantised. The embedding and the head stay in bfloat16."""
+
+    config: Mapping[str, Any]  # the checkpoint's `quantization_config`
+    bits: float  # for each weight, with its share of the scales and zeros
+    rate: float = 1  # of its products, beside bfloat16's, by the data sheet
+
+
+FP8 = Format(
+    {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}, bits=8, rate=2
+)
+AWQ = Format(
+    {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True},
+    bits=4 + (16 + 4) / 128,
+)
+NVFP4 = Format(
+    {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
+    bits=4 + 8 / 16,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shape:
     """The defaults are what the Qwen3 models have in common."""
@@ -47,9 +69,13 @@ class Shape:
     tied: bool = False
     experts: Experts | None = None
     gated_delta: GatedDelta | None = None  # makes it a Qwen3.5
-    fp8: bool = False  # weights in blocks of 128 x 128
+    format: Format | None = None
 
 
+_QWEN3_8B = Shape(hidden_size=4096, layers=36, heads=32, mlp_size=12288)
+_QWEN3_MOE = Shape(
+    hidden_size=2048, layers=48, heads=32, kv_heads=4, mlp_size=6144, experts=Experts(128, 8, 768)
+)
 _QWEN3_5_MOE = Shape(
     hidden_size=2048,
     layers=40,
@@ -65,7 +91,9 @@ _QWEN3_5_MOE = Shape(
 SHAPES: Mapping[str, Shape] = MappingProxyType(
     {
         "qwen3-0.6b": Shape(hidden_size=1024, layers=28, heads=16, mlp_size=3072, tied=True),
-        "qwen3-8b": Shape(hidden_size=4096, layers=36, heads=32, mlp_size=12288),
+        "qwen3-8b": _QWEN3_8B,
+        "qwen3-8b-awq": replace(_QWEN3_8B, format=AWQ),
+        "qwen3-8b-nvfp4": replace(_QWEN3_8B, format=NVFP4),
         "qwen3-14b": Shape(hidden_size=5120, layers=40, heads=40, mlp_size=17408),
         # Other head sizes, group sizes and vocabularies, in Qwen3's architecture.
         "llama3.2-1b": Shape(
@@ -74,9 +102,8 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         "qwen2.5-7b": Shape(
             hidden_size=3584, layers=28, heads=28, kv_heads=4, mlp_size=18944, vocab_size=152_064
         ),
-        "qwen3-30b-a3b": Shape(
-            hidden_size=2048, layers=48, heads=32, kv_heads=4, mlp_size=6144, experts=Experts(128, 8, 768)
-        ),
+        "qwen3-30b-a3b": _QWEN3_MOE,
+        "qwen3-30b-a3b-awq": replace(_QWEN3_MOE, format=AWQ),
         "qwen3.5-27b": Shape(
             hidden_size=5120,
             layers=64,
@@ -88,7 +115,7 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             gated_delta=GatedDelta(value_heads=48),
         ),
         "qwen3.5-35b-a3b": _QWEN3_5_MOE,
-        "qwen3.5-35b-a3b-fp8": replace(_QWEN3_5_MOE, fp8=True),
+        "qwen3.5-35b-a3b-fp8": replace(_QWEN3_5_MOE, format=FP8),
     }
 )
 
@@ -155,12 +182,8 @@ def hf_config(shape: Shape) -> dict[str, Any]:
     if shape.gated_delta:
         del config["rope_theta"]
         config |= _qwen3_5_config(shape, shape.gated_delta)
-    if shape.fp8:
-        config["quantization_config"] = {
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        }
+    if shape.format:
+        config["quantization_config"] = dict(shape.format.config)
     return config
 
 
