@@ -20,7 +20,7 @@ from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
 
 logger = logging.getLogger(__name__)
 
-# We work out rope's frequencies, and scale neither activations nor the cache by stored numbers.
+# We work out rope's frequencies and the activations' scales. Only an FP8 cache reads the KV scales.
 _NEEDLESS = ("inv_freq", "input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
 _WEIGHTS = (".weight", ".qweight", ".weight_packed")
 

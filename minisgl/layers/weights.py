@@ -44,6 +44,8 @@ class Runtime:
     fp8_cache: bool = False
     format_of: Callable[[Piece], WeightFormat[Any] | None] | None = None  # None stands for floats
     linear_floats: Floats = FLOATS  # how a linear layer holds floats; a CPU prepacks them
+    # For an FP8 cache: given a layer's name and its count of KV heads, the checkpoint's scales, if any.
+    kv_scales_of: Callable[[str, int], Tensor | None] | None = None
 
     @property
     def cache_dtype(self) -> torch.dtype:

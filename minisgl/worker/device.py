@@ -11,6 +11,7 @@ from torch import Tensor
 
 from minisgl.checkpoint.formats.prepacked import cpu_floats
 from minisgl.checkpoint.formats.selection import format_of
+from minisgl.checkpoint.kv_scales import read_kv_scales
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
@@ -95,6 +96,7 @@ def choose_runtime(
         fp8_cache,
         functools.partial(format_of, spec=spec, files=files) if has_fp8 else None,
         FLOATS if on_gpu else cpu_floats(dtype),
+        kv_scales_of=functools.partial(read_kv_scales, files=files) if fp8_cache and files else None,
     )
 
 

@@ -83,6 +83,19 @@ def test_an_fp8_cache_saturates():
         assert [cache.float().flatten().tolist() for cache in (keys, values)] == [[448, -0.5], [2, -448]]
 
 
+def test_kv_scales_divide_the_cache_and_multiply_the_queries():
+    qkv, cos_sin = 4000 * torch.randn(3, 10 * 8), torch.randn(3, 2, 2)
+    kv_indices, scales = torch.arange(3).int(), torch.tensor([[64.0, 256], [128, 512]])
+    keys, values = torch.empty(2, 1, 3, 2, 8)
+    queries = rotate_and_cache(qkv, cos_sin, keys, values, kv_indices)
+    for rotate in twins(rotate_and_cache):
+        caches = torch.zeros(2, 1, 3, 2, 8).to(FP8)
+        scaled = rotate(qkv, cos_sin, *caches, kv_indices, scales=scales)
+        assert_close(scaled, queries * scales[0].repeat_interleave(3)[:, None])
+        for cache, exact, scale in zip(caches, (keys, values), scales, strict=True):
+            torch.testing.assert_close(cache.float(), exact / scale[:, None], rtol=2**-4, atol=2**-9)
+
+
 @pytest.mark.parametrize("page_size", [1, 3, 16])
 def test_gather_inputs(page_size):
     rows, _ = scattered_rows([1, 1, 700, 0, 5, 3], [9, 1, 730, 0, 5, 0], page_size)

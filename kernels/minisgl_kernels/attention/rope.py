@@ -33,6 +33,7 @@ def rotate_and_cache(
     eps: float = 0.0,
     means: Tensor | None = None,
     adjacent: bool = False,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """Apply QK norm and RoPE, write K and V to the cache, and return Q, [tokens, heads, head_dim].
 
@@ -43,6 +44,9 @@ def rotate_and_cache(
     QK norm runs if its weights are given: per head, or over all heads if `means` (from `mean_squares`) is
     given. RoPE rotates as many of a head's leading dimensions as `cos_sin` covers. It pairs their two halves
     (NeoX style), or with `adjacent` neighbouring dimensions (GPT-J style).
+
+    `scales`, float32 [2, kv_heads], divide the keys and the values before they are cached. The queries are
+    multiplied by the keys' scale, so that the scores stay the same; the caller scales attention's output.
     """
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.view(len(qkv), -1, head_dim)
@@ -61,6 +65,10 @@ def rotate_and_cache(
     )
     cos, sin = cos_sin.chunk(2, dim=1)
     first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    if scales is not None:
+        both[:, :-kv_heads] *= scales[0].repeat_interleave(q.shape[1] // kv_heads)[:, None]
+        both[:, -kv_heads:] /= scales[0, :, None]
+        v = v / scales[1, :, None]
     keys.view(-1, kv_heads, head_dim)[kv_indices] = saturate(both[:, -kv_heads:], keys.dtype)
     values.view(-1, kv_heads, head_dim)[kv_indices] = saturate(v, values.dtype)
     return both[:, :-kv_heads].to(qkv.dtype).contiguous()

@@ -65,6 +65,7 @@ def _rotate_and_cache(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     means: tl.tensor,
+    scales: tl.tensor,
     queries: tl.tensor,
     eps: tl.constexpr,
     ADJACENT: tl.constexpr,
@@ -111,6 +112,12 @@ def _rotate_and_cache(
         first *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[0], pair < DIM // 2)
         second *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[1], pair < DIM // 2)
     first, second = first * cos - second * sin, second * cos + first * sin
+    if scales is not None:
+        place = tl.where(is_query, head // (Q_HEADS // KV_HEADS), head - Q_HEADS)
+        scale = tl.load(scales + place, head < ALL_HEADS, other=1.0)
+        factor = tl.where(is_query, scale, 1 / scale)
+        first, second = first * factor, second * factor
+        raw_first, raw_second = raw_first * factor, raw_second * factor
 
     _store_pairs(queries + (token * Q_HEADS + head) * DIM, dims, first, second, inside & is_query)
     _store_pairs(keys + (kv_index * KV_HEADS + head - Q_HEADS) * DIM, dims, first, second, inside & is_key)
@@ -145,13 +152,14 @@ def rotate_and_cache(
     eps: float = 0.0,
     means: Tensor | None = None,
     adjacent: bool = False,
+    scales: Tensor | None = None,
 ) -> Tensor:
     kv_heads, head_dim = keys.shape[2:]
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     q_heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, q_heads, head_dim)
     _rotate_and_cache[(tokens * cdiv(all_heads, _HEADS_PER_PROGRAM),)](
-        *(qkv, cos_sin, keys, values, kv_indices, q_norm, k_norm, means, queries, eps, adjacent),
+        *(qkv, cos_sin, keys, values, kv_indices, q_norm, k_norm, means, scales, queries, eps, adjacent),
         *(
             qkv.stride(0),
             q_heads,

@@ -39,6 +39,9 @@ class Attention(Mixer[Attend]):
         self.heads, self.kv_heads = (len(runtime.group.shard(n)) for n in (spec.num_heads, spec.num_kv_heads))
         buffer = CacheBuffer((self.kv_heads, spec.head_dim), runtime.cache_dtype)
         self.cache_layout = {"keys": buffer, "values": buffer}
+        scales = runtime.kv_scales_of(name, spec.num_kv_heads) if runtime.kv_scales_of else None
+        held = list(runtime.group.shard(spec.num_kv_heads))
+        self.kv_scales = None if scales is None else scales[:, held].contiguous().to(runtime.device)
         # The QKV projection with any gates, the rotated queries, and the attention's output.
         all_heads = (3 + spec.gated) * self.heads + 2 * self.kv_heads
         self.activation_bytes = all_heads * spec.head_dim * runtime.dtype.itemsize
@@ -57,10 +60,13 @@ class Attention(Mixer[Attend]):
             qkv, gates = qkv.tensor_split([-self.heads * self.spec.head_dim], dim=1)
         means = self._mean_squares(qkv) if self.spec.qk_norm == "projection" else None
         queries = self.runtime.kernels.rotate_and_cache(
-            qkv, cos_sin, keys, values, view.kv_indices, self.q_norm, self.k_norm, self.eps, means, adjacent
+            *(qkv, cos_sin, keys, values, view.kv_indices),
+            *(self.q_norm, self.k_norm, self.eps, means, adjacent, self.kv_scales),
         )
         attended = torch.empty_like(queries)
         view.attend(queries, keys, values, attended)
+        if self.kv_scales is not None:
+            attended.view(len(attended), self.kv_heads, -1).mul_(self.kv_scales[1, :, None])
         if gates is not None:
             self.runtime.kernels.multiply_by_sigmoid(attended.flatten(1), gates)
         if kept is not None:
