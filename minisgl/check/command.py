@@ -2,15 +2,19 @@
 
 import torch
 
+from minisgl.check.dequantised import quantised_matrices
 from minisgl.check.reference import NoReference, Reference, run_reference
 from minisgl.check.served import Served, run_served
 from minisgl.check.verdict import Errors, choose_limits, measure, perplexity
 from minisgl.check.workload import ON_CPU, ON_GPU
 from minisgl.checkpoint.checkpoint import open_checkpoint
+from minisgl.checkpoint.formats.block_scaled import BlockScaled
+from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
-from minisgl.core.model_spec import ModelSpec
+from minisgl.core.model_spec import Checkpoint, ModelSpec
 
 AGREES, DISAGREES, NO_REFERENCE = 0, 1, 2
+_FIRST_WITH_FP8 = (8, 9)  # older cards multiply FP8 weights by 16-bit inputs
 
 
 def run_check(config: Config) -> int:
@@ -26,8 +30,11 @@ def run_check(config: Config) -> int:
         print("Sample: {!r} goes on {!r}".format(*served.sample))
         print(f"NO REFERENCE, which is no pass. transformers can't run this checkpoint: {reason}")
         return NO_REFERENCE
-    faults = _compare(config, checkpoint.spec, served, reference)
-    print(f"FAIL: beyond the limit: {'; '.join(faults)}" if faults else "PASS: agrees with transformers")
+    faults = _compare(config, checkpoint, served, reference)
+    passed = "PASS: agrees with transformers" + (
+        ", on weights that we dequantised" if reference.unread_format else ""
+    )
+    print(f"FAIL: beyond the limit: {'; '.join(faults)}" if faults else passed)
     return DISAGREES if faults else AGREES
 
 
@@ -54,19 +61,25 @@ def _print_run(config: Config, spec: ModelSpec, served: Served) -> None:
     )
 
 
-def _compare(config: Config, spec: ModelSpec, served: Served, reference: Reference) -> list[str]:
+def _compare(config: Config, checkpoint: Checkpoint, served: Served, reference: Reference) -> list[str]:
     """Print the table, and return the measures that are beyond their limits."""
-    dtype, on_gpu = served.chosen_flags["dtype"], served.chosen_flags["device"] != "cpu"
+    dtype, fp8_rounding = served.chosen_flags["dtype"], _rounds_to_fp8(checkpoint, served)
     exact, own = reference.scores, reference.own
     ours = torch.tensor([logprob for one in (served.text, *served.replies) for logprob in one.logprobs])
     note = "" if reference.dtype == "float32" else ", since float32 does not fit in memory"
-    print(f"Reference: transformers in {reference.dtype}{note}\n")
+    print(f"Reference: transformers in {reference.dtype}{note}")
+    if reference.unread_format:
+        print(
+            f"Weights:   dequantised by minisgl for transformers, since {reference.unread_format}\n"
+            "           This checks the kernels and the engine, but not our reading of the format"
+        )
+    print()
     _print_row("", "mean error", "worst error", "same best", "or tied", "perplexity")
     faults, count = [], len(served.text.logprobs)
     for part, rows in (("text", slice(count)), ("replies", slice(count, None))):
         errors = measure(ours, exact, 0, rows)
         own_errors = measure(own.logprobs, exact, 1, rows) if own else None
-        limits = choose_limits(config, spec, dtype, on_gpu, own_errors)
+        limits = choose_limits(config, checkpoint.spec, dtype, fp8_rounding, own_errors)
         _print_row(f"{part.capitalize()}, {len(ours[rows])} tokens scored")
         _print_errors("  minisgl", errors, limits.mean, ours[rows])
         if own and own_errors:
@@ -76,6 +89,19 @@ def _compare(config: Config, spec: ModelSpec, served: Served, reference: Referen
         faults += [f"{name} of the {part}" for name in limits.exceeded_by(errors)]
     print()
     return faults
+
+
+def _rounds_to_fp8(checkpoint: Checkpoint, served: Served) -> bool:
+    """Whether we round to FP8 what the reference does not: the weights as they load, or a GEMM's inputs."""
+    quantisation, device = checkpoint.spec.quantisation, served.chosen_flags["device"]
+    if not quantisation or quantisation.on_load:
+        return bool(quantisation)
+    if device == "cpu" or (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() < _FIRST_WITH_FP8
+    ):
+        return False
+    formats = quantised_matrices(WeightFiles(checkpoint)).values()
+    return any(isinstance(format, BlockScaled) for format in formats)
 
 
 def _print_errors(label: str, errors: Errors, tie: float, logprobs: torch.Tensor) -> None:

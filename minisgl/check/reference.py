@@ -19,8 +19,8 @@ from transformers import (
     AutoModelForImageTextToText,
     GenerationConfig,
 )
-from transformers.quantizers import AutoHfQuantizer
 
+from minisgl.check.dequantised import dequantised_state
 from minisgl.check.served import Scored
 from minisgl.checkpoint.folder import CONFIG, read_json
 from minisgl.checkpoint.overrides import with_overrides
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 
 _LOGIT_ROWS = 256  # positions whose logits exist at once
 _WEIGHTS_SHARE = 0.8  # of a device's free memory; activations need the rest
-_DEQUANTISED = ("fp8", "mxfp4")  # otherwise transformers fetches kernels from the hub, and rounds activations
 
 
 class NoReference(Exception):
@@ -53,15 +52,31 @@ class Reference(NamedTuple):
     dtype: str
     scores: Scores  # its candidates are our best tokens, and then those of `own`
     own: Scores | None  # transformers at the served dtype, where the reference is more exact than that
+    unread_format: str = ""  # why transformers did not read the quantised weights itself, if it got ours
 
 
 def run_reference(
     checkpoint: Checkpoint, sequences: list[Scored], served_dtype: str, gpus: list[int]
 ) -> Reference:
-    """Score in float32 if it fits, and at the served dtype. With no `gpus`, on the CPU."""
+    """Score in float32 if it fits, and at the served dtype. With no `gpus`, on the CPU.
+
+    Where transformers can't read a quantised checkpoint, it gets the weights as we dequantise them.
+    """
+    try:
+        return _run(checkpoint, sequences, served_dtype, gpus, dequantised=False)
+    except NoReference as error:
+        if not (quantisation := checkpoint.spec.quantisation) or quantisation.on_load:
+            raise
+        reason = str(error)
+    return _run(checkpoint, sequences, served_dtype, gpus, dequantised=True)._replace(unread_format=reason)
+
+
+def _run(
+    checkpoint: Checkpoint, sequences: list[Scored], served_dtype: str, gpus: list[int], dequantised: bool
+) -> Reference:
     choices = [torch.tensor([token for sequence in sequences for token in sequence.best_tokens])]
     try:
-        loader = _Loader(checkpoint, gpus)
+        loader = _Loader(checkpoint, served_dtype, gpus, dequantised)
         own = _score(loader, served_dtype, sequences, choices)
         reference = Reference(served_dtype, own, None)
         if served_dtype != "float32" and loader.fits_in_float32():
@@ -80,22 +95,16 @@ def run_reference(
 class _Loader:
     """Loads the checkpoint with transformers' own classes. No code of the checkpoint's or the hub's runs."""
 
-    def __init__(self, checkpoint: Checkpoint, gpus: list[int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, served_dtype: str, gpus: list[int], dequantised: bool) -> None:
         self.folder, self.gpus = checkpoint.folder, gpus
-        self.config = _read_config(checkpoint)
+        self.config = _read_config(checkpoint, dequantised)
         is_causal_lm = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        self.auto_class = AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
-        quantisation = getattr(self.config, "quantization_config", None) or {}
-        self.is_quantised = bool(quantisation)
-        if quantisation:
-            method = quantisation.get("quant_method")
-            # It would skip an unknown method, and read the packed weights as plain numbers.
-            if not AutoHfQuantizer.supports_quant_method(quantisation):
-                raise NoReference(f"it does not know the quantisation method {method!r}")
-            if method == "fp8" and (block := quantisation.get("weight_block_size")):
-                _require_whole_blocks(checkpoint, block)
-            if method in _DEQUANTISED:
-                quantisation["dequantize"] = True
+        self.auto_class: Any = AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
+        self.state = dequantised_state(WeightFiles(checkpoint)) if dequantised else None
+        stored = checkpoint.spec.quantisation
+        self.is_quantised = bool(stored and not stored.on_load and not dequantised)
+        if self.is_quantised:
+            _ask_to_dequantise(getattr(self.config, "quantization_config", {}), checkpoint, served_dtype)
         # Named here, because config.json could name kernels on the hub.
         self.options = {
             "trust_remote_code": False,
@@ -104,6 +113,8 @@ class _Loader:
         }
         with torch.device("meta"):
             weightless = self.auto_class.from_config(copy.deepcopy(self.config), **self.options)
+        if dequantised:  # an auto class needs a folder
+            self.auto_class, self.config = type(weightless), weightless.config
         self.num_weights = weightless.num_parameters()
         # SDPA needs less memory, but has no cap on attention logits.
         cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
@@ -122,7 +133,8 @@ class _Loader:
         # A device map needs accelerate, so a plain model that fits goes through the host's memory instead.
         mapped = self.gpus and (self.is_quantised or size > min(room[self.gpus[0]], room["cpu"]))
         model, report = self.auto_class.from_pretrained(
-            self.folder,
+            None if self.state else self.folder,
+            state_dict=self.state,
             config=copy.deepcopy(self.config),
             generation_config=GenerationConfig(),
             dtype=getattr(torch, dtype),
@@ -145,7 +157,7 @@ class _Loader:
         return {device: int(size * _WEIGHTS_SHARE) for device, size in free.items()}
 
 
-def _read_config(checkpoint: Checkpoint) -> Any:
+def _read_config(checkpoint: Checkpoint, dequantised: bool) -> Any:
     """With --hf-overrides in the file, since transformers derives other settings as it reads one."""
     settings = with_overrides(read_json(Path(checkpoint.folder, CONFIG)), checkpoint.hf_overrides)
     if text := settings.get(TEXT_CONFIG):
@@ -156,12 +168,35 @@ def _read_config(checkpoint: Checkpoint) -> Any:
             settings["quantization_config"] = ours["quantization_config"]
         if "tie_word_embeddings" in ours:
             text["tie_word_embeddings"] = ours["tie_word_embeddings"]
+    if dequantised:
+        settings.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(settings))
         try:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:
             raise NoReference(one_line(error).replace(folder, checkpoint.folder)) from None
+
+
+def _ask_to_dequantise(quantisation: dict[str, Any], checkpoint: Checkpoint, served_dtype: str) -> None:
+    """Edit `quantization_config` so that transformers widens the weights, or raise NoReference if it can't.
+
+    Left alone, it would fetch kernels from the hub, round activations, or read packed weights as numbers.
+    """
+    method = (quantisation or {}).get("quant_method", "modelopt")
+    if method == "fp8" and (block := quantisation.get("weight_block_size")):
+        _require_whole_blocks(checkpoint, block)
+        quantisation["dequantize"] = True
+    elif method == "compressed-tensors":
+        group, *others = quantisation["config_groups"].values()
+        if others:
+            raise NoReference("it would read every layer by one of the config's groups")
+        if served_dtype != "bfloat16":
+            raise NoReference("it may round the weights to bfloat16")
+        group["input_activations"] = None
+        quantisation.update(run_compressed=False, kv_cache_scheme=None)
+    else:
+        raise NoReference(f"it can't dequantise this kind of {method!r} checkpoint")
 
 
 def _require_whole_blocks(checkpoint: Checkpoint, block: list[int]) -> None:

@@ -58,7 +58,9 @@ def perplexity(logprobs: Tensor) -> float:
     return float(torch.exp(-logprobs.double().mean()))
 
 
-def choose_limits(config: Config, spec: ModelSpec, dtype: str, on_gpu: bool, own: Errors | None) -> Limits:
+def choose_limits(
+    config: Config, spec: ModelSpec, dtype: str, rounds_to_fp8: bool, own: Errors | None
+) -> Limits:
     """`own` is transformers' error at `dtype`, or None if the reference itself is at that dtype."""
     rounding, worst = _BY_DTYPE[dtype], _WORST_WITH_EXPERTS if spec.has_experts else 0.0
     if own is None and dtype != "float32":
@@ -66,9 +68,7 @@ def choose_limits(config: Config, spec: ModelSpec, dtype: str, on_gpu: bool, own
     elif own is not None and math.isfinite(own.worst):  # some models are more sensitive than others
         rounding = max(rounding, _TIMES_OWN_ERROR * own.mean)
         worst = max(worst, _TIMES_OWN_ERROR * own.worst)
-    # The reference has a quantised checkpoint's very weights. A GPU also rounds activations for FP8 GEMMs.
-    quantisation = spec.quantisation
-    rounds_to_fp8 = quantisation and (quantisation.on_load or (on_gpu and "fp8" in quantisation.method))
+    # The reference has a quantised checkpoint's very weights, so a weight-only format adds nothing.
     mean = math.hypot(
         rounding, _FP8_CACHE if config.kv_cache_dtype != "auto" else 0, _FP8_WEIGHTS if rounds_to_fp8 else 0
     )

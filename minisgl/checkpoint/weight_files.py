@@ -90,7 +90,11 @@ class WeightFiles:
 
     def read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
         """Read a tensor, or only its slice `part`."""
-        self._require_unambiguous(name := self.stored_name(name))
+        return self.read_stored(self.stored_name(name), part)
+
+    def read_stored(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        """The same as `read`, by the checkpoint's own name."""
+        self._require_unambiguous(name)
         if (path := self.paths[name]) not in self._open:
             self._open[path] = self._open_file(path)
         tensor: torch.Tensor
@@ -98,7 +102,7 @@ class WeightFiles:
             matrix = self._open[path].get_slice(view.stack)[view.matrix]
             tensor = matrix[view.rows.start : view.rows.stop][part]
         else:
-            tensor = self._open[path].get_slice(name)[part]
+            tensor = self._open[path].get_slice(name)[part or ...]
         self._elements_read += math.prod(self.headers[name][1])
         if self._elements_read > _ELEMENTS_PER_ENTRY * self._entries[path]:
             self.release()

@@ -27,6 +27,7 @@ from tests.checkpoints import GLM, MINIMAX, edit_json, edit_tensors, stacked_exp
 from tests.quantising import quantise_checkpoint
 
 SHORT = "--max-seq-len-override 48"
+UNCHECKED = "not our reading of the format"
 WHOLE_BLOCKS = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 256}
 
 
@@ -216,22 +217,23 @@ def test_an_fp8_checkpoint_is_compared_with_its_own_weights(check, tmp_path):
     pytest.importorskip("accelerate")
     folder = quantise_checkpoint(write_checkpoint(tmp_path / "twin", "minimax_m2", **MINIMAX | WHOLE_BLOCKS))
     status, report = check(folder, f"{SHORT} --dtype float32 --device cpu")
-    assert status == 0 and max(mean_errors(report)) < 1e-4
+    assert status == 0 and max(mean_errors(report)) < 1e-4 and UNCHECKED not in report
 
 
-def test_fp8_blocks_that_transformers_would_misread_are_no_reference(check, tmp_path):
+def test_fp8_blocks_that_transformers_would_misread_are_dequantised_for_it(check, tmp_path):
     sizes = WHOLE_BLOCKS | {"intermediate_size": 160}
     status, report = check(quantise_checkpoint(write_checkpoint(tmp_path / "twin", "qwen3", **sizes)), SHORT)
-    assert status == 2 and "ends in a partial FP8 block" in report
+    assert status == 0 and "ends in a partial FP8 block" in report and UNCHECKED in report
 
 
-def test_a_format_that_transformers_lacks_is_no_pass(check, tmp_path):
+def test_a_format_that_transformers_lacks_is_dequantised_for_it(check, tmp_path, monkeypatch):
     sizes = GLM | {"hidden_size": 128, "moe_intermediate_size": 128}
     folder = quantise_checkpoint(write_checkpoint(tmp_path / "twin", "glm_moe_dsa", **sizes), "w4afp8")
-    status, report = check(folder, SHORT)
-    assert status == 2 and re.search("^NO REFERENCE.*w4afp8", report, re.MULTILINE)
-    assert 100 < float(re.search(r"Our perplexity on the text: (\S+)", report)[1]) < 2000
-    assert re.search("^Sample: .+ goes on .{3}", report, re.MULTILINE) and "PASS" not in report
+    status, report = check(folder, f"{SHORT} --dtype float32 --device cpu")
+    assert status == 0 and "w4afp8" in report and UNCHECKED in report and max(mean_errors(report)) < 1e-4
+    assert mean_errors(report, "limit") == [0.001, 0.001]
+    spoil_logits(monkeypatch, lambda logits: logits.mul_(1.1))
+    assert check(folder, f"{SHORT} --dtype float32 --device cpu")[0] == 1
 
 
 def test_tensors_that_transformers_would_make_up_are_no_pass(check, own_copy, monkeypatch):
@@ -245,6 +247,9 @@ def test_tensors_that_transformers_would_make_up_are_no_pass(check, own_copy, mo
     monkeypatch.setattr(command, "run_served", lose_a_tensor_after)
     status, report = check(own_copy, SHORT)
     assert status == 2 and "1 tensor(s) at random, such as model.norm.weight" in report
+    assert re.search("^NO REFERENCE", report, re.MULTILINE) and "PASS" not in report
+    assert 100 < float(re.search(r"Our perplexity on the text: (\S+)", report)[1]) < 2000
+    assert re.search("^Sample: .+ goes on .{3}", report, re.MULTILINE)
 
 
 def test_the_checkpoints_code_never_runs(check, own_copy, tmp_path):

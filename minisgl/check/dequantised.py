@@ -1,0 +1,57 @@
+"""Widens a quantised checkpoint's weights to floats, for a reference that can't read their format."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minisgl.checkpoint.formats.selection import checked_format
+from minisgl.checkpoint.loader import untie_if_different
+from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.distributed.group import Group
+from minisgl.layers.weight_format import FLOATS, Piece, WeightFormat
+from minisgl.layers.weights import Runtime, pieces_of
+from minisgl.models.decoder import Decoder
+
+
+def quantised_matrices(files: WeightFiles) -> dict[Piece, WeightFormat[Any]]:
+    """List the whole matrices that the files hold quantised, each with its format."""
+    spec = untie_if_different(files.checkpoint.spec, files, Group())
+    if not spec.quantisation:
+        return {}
+    model = Decoder(spec, Runtime(torch.device("meta"), torch.float32))
+    whole = {Piece(piece.name, piece.shape) for piece in pieces_of(model) if len(piece.shape) == 2}
+    formats = {piece: checked_format(piece, spec.quantisation, files) for piece in whole}
+    return {piece: format for piece, format in formats.items() if format != FLOATS}
+
+
+class LazyTensor:
+    """A tensor that is read when it is indexed, like a safetensors slice, so the host need not hold all."""
+
+    def __init__(self, read: Callable[[], Tensor], lock: threading.Lock) -> None:
+        self.read, self.lock = read, lock
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with self.lock:  # transformers loads in threads, which share the open files
+            return self.read()[index]
+
+
+def dequantised_state(files: WeightFiles) -> dict[str, LazyTensor]:
+    """Return the checkpoint's tensors by their stored names, as if it had been saved in floats."""
+
+    def widened(piece: Piece, format: WeightFormat[Any]) -> Tensor:
+        format.load_as_floats(piece, files.read, floats := torch.empty(piece.shape))
+        return floats
+
+    matrices = quantised_matrices(files)
+    reads = {files.stored_name(piece.name): partial(widened, piece, one) for piece, one in matrices.items()}
+    modules = {name.rpartition(".")[0] for name in reads}
+    for name in files.headers:
+        module, _, kind = name.rpartition(".")
+        if module not in modules or kind == "bias":
+            reads[name] = partial(files.read_stored, name)
+    lock = threading.Lock()
+    return {name: LazyTensor(read, lock) for name, read in reads.items()}
