@@ -24,7 +24,7 @@ def quantised_matrices(files: WeightFiles) -> dict[Piece, WeightFormat[Any]]:
         return {}
     model = Decoder(spec, Runtime(torch.device("meta"), torch.float32))
     whole = {Piece(piece.name, piece.shape) for piece in pieces_of(model) if len(piece.shape) == 2}
-    formats = {piece: checked_format(piece, spec.quantisation, files) for piece in whole}
+    formats = {piece: checked_format(piece, files) for piece in whole}
     return {piece: format for piece, format in formats.items() if format != FLOATS}
 
 

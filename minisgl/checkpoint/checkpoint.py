@@ -26,7 +26,14 @@ from minisgl.checkpoint.folder import (
     weight_index,
 )
 from minisgl.checkpoint.generation_config import generation_settings, sampling_defaults
-from minisgl.checkpoint.hubs.fetching import can_start, fetch_model, has_tokenizer, local_folder, source_of
+from minisgl.checkpoint.hubs.fetching import (
+    can_start,
+    fetch_config,
+    fetch_model,
+    has_tokenizer,
+    local_folder,
+    source_of,
+)
 from minisgl.checkpoint.identity import identify
 from minisgl.checkpoint.mistral_format import for_consolidated_weights, spec_of_params
 from minisgl.checkpoint.overrides import with_overrides
@@ -37,6 +44,7 @@ from minisgl.core.model_spec import Checkpoint, ModelSpec
 from minisgl.core.quantisation import BLOCK_FP8, Quantisation, Scheme
 from minisgl.models.families import model_spec
 from minisgl.models.quantisation_configs.fp8 import w4afp8
+from minisgl.models.quantisation_configs.modelopt import with_modelopt_file
 from minisgl.models.wrapped_config import unwrapped
 
 
@@ -57,11 +65,7 @@ def open_checkpoint(config: Config) -> Checkpoint:
 
 def read_spec(config: Config) -> ModelSpec:
     """Return the model's architecture from its config file alone, without fetching weights or a tokenizer."""
-    if not (folder := local_folder(config)):
-        source = source_of(config)
-        folder = source.cached_folder()
-        if not folder or not config_file(folder, config).exists():
-            folder = source.download([CONFIG, PARAMS, MODELOPT_CONFIG])
+    folder = local_folder(config) or fetch_config(config)
     return _runnable_spec(config_file(folder, config), config)
 
 
@@ -133,26 +137,18 @@ def _read_config(file: Path, config: Config) -> dict[str, Any]:
 
 def _runnable_spec(file: Path, config: Config) -> ModelSpec:
     """Read the model's architecture, and check it against --tensor-parallel-size and --quantization."""
-    spec = (spec_of_params if file.name == PARAMS else model_spec)(_read_config(file, config))
+    settings = _read_config(file, config)
+    if file.name == PARAMS:
+        spec = spec_of_params(settings)
+    else:
+        spec = model_spec(with_modelopt_file(settings, read_optional_json(file.with_name(MODELOPT_CONFIG))))
     if config.tensor_parallel_size not in spec.rank_counts:
         heads = ", or its ".join(f"{q} heads and {kv} KV heads" for q, kv in spec.head_counts)
         raise StartupError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
             f"{heads} evenly; it takes {', '.join(map(str, spec.rank_counts))}"
         )
-    if not spec.quantisation and not config.dummy_weight:
-        _refuse_modelopt(file.with_name(MODELOPT_CONFIG))
     return msgspec.structs.replace(spec, quantisation=_quantisation(spec, config))
-
-
-def _refuse_modelopt(file: Path) -> None:
-    """Refuse older NVIDIA ModelOpt checkpoints, which declare their quantisation only in this file."""
-    settings = read_optional_json(file)
-    nested = settings.get("quantization")
-    if method := (nested if isinstance(nested, dict) else settings).get("quant_algo"):
-        raise StartupError(
-            f"{file.name}: quantised by ModelOpt, as {method!r}; only block fp8 and w4afp8 load"
-        )
 
 
 def _quantisation(spec: ModelSpec, config: Config) -> Quantisation | None:

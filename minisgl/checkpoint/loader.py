@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from minisgl.checkpoint.formats.selection import checked_format
+from minisgl.checkpoint.formats.selection import checked_format, format_of
 from minisgl.checkpoint.identity import check_unchanged
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.console import progress
@@ -21,12 +21,15 @@ from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
 logger = logging.getLogger(__name__)
 
 # We work out rope's frequencies and the activations' scales. Only an FP8 cache reads the KV scales.
-_NEEDLESS = ("inv_freq", "input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale")
+_NEEDLESS = ("inv_freq", *_ACTIVATION_SCALES, "q_scale", "k_scale", "v_scale", "kv_scale")
 _WEIGHTS = (".weight", ".qweight", ".weight_packed")
 
 
 def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> ModelSpec:
     """Untie the head if the checkpoint stores one that differs from the embedding, as transformers does."""
+    if spec.tied_embeddings and format_of(Piece(HEAD, (spec.vocab_size, spec.hidden_size)), spec, files):
+        return replace(spec, tied_embeddings=False)  # the head alone is quantised
     if spec.tied_embeddings and files.dtype_of(HEAD) and files.dtype_of(EMBEDDING):
         rows = Piece(HEAD, (spec.vocab_size,), group.shard(spec.vocab_size)).held
         same = torch.equal(files.read(HEAD, rows), files.read(EMBEDDING, rows))

@@ -70,18 +70,24 @@ class WeightFiles:
         """Return a tensor's safetensors dtype, such as "BF16", or None if there is no such tensor."""
         return self.headers.get(self.stored_name(name), (None,))[0]
 
+    def fits(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+        """Whether the tensor exists with this shape and one of these dtypes."""
+        dtype, found = self.headers.get(self.stored_name(name), ("", ()))
+        # Packers store a tensor's one scale as [], [1] or [1, 1], and its channels' as [N] or [N, 1].
+        spare = (1,) * (len(found) - len(shape)) if "_scale" in name else ()
+        return dtype in dtypes and found == shape + spare
+
     def require(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...], described: str) -> None:
         """Raise StartupError unless the tensor exists with this shape and one of these dtypes.
 
         `described` names the expected kind of tensor in the error message.
         """
-        name = self.stored_name(name)
+        fits, name = self.fits(name, dtypes, shape), self.stored_name(name)
         if name not in self.headers:
             raise StartupError(f"the checkpoint in {self.folder} lacks the tensor {name}")
         self._require_unambiguous(name)
         found_dtype, found_shape = self.headers[name]
-        fits = found_shape == shape or (not shape and math.prod(found_shape) == 1)  # a scalar may be [1]
-        if not fits or found_dtype not in dtypes:
+        if not fits:
             within = f", a part of {self._views[name].stack}" if name in self._views else ""
             raise StartupError(
                 f"{name}{within} in {self.paths[name]} is {found_dtype} {list(found_shape)}, "

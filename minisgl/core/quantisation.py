@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 WHOLE = 0  # a block's size along an axis that it spans
+BY_CHANNEL, BY_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
 Extent = Annotated[int, Meta(ge=0)]
 
 

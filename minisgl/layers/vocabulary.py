@@ -37,7 +37,7 @@ class LMHead(Linear):
         )
         shared = tied and runtime.linear_floats == FLOATS
         super().__init__(
-            embedding.weight if shared else runtime.matrix(piece, quantisable=False), None, runtime
+            embedding.weight if shared else runtime.matrix(piece, quantisable=not tied), None, runtime
         )
         self.group, self.vocab_size, self.shard_size = runtime.group, spec.vocab_size, len(tokens)
 

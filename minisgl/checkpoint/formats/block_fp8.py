@@ -1,4 +1,4 @@
-"""`quant_method: fp8`: e4m3 matrices, with a scale for each block of `weight_block_size`."""
+"""FP8: e4m3 matrices, with a scale for each block, for each output channel, or for the whole tensor."""
 
 from dataclasses import dataclass
 

@@ -9,20 +9,15 @@ import torch
 from torch import Tensor
 
 from minisgl.core.cdiv import cdiv
+from minisgl.core.quantisation import BY_CHANNEL, BY_TENSOR, WHOLE
 from minisgl.layers.weight_format import FLOAT_TYPES, Piece, Read, StoredTensor, WeightFormat, fused_shape
 from minisgl_kernels.gemm.quantised import SMALLEST_KERNEL_GROUP, Quantised, dequantise
-
-WHOLE = 0  # as a block's size: all of the matrix along that axis
-BY_CHANNEL, BY_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
-
-
-def scale_name(piece: Piece) -> str:
-    return f"{piece.name}_scale_inv"  # multiplied in, despite its name
 
 
 @dataclass(frozen=True)
 class BlockScaled(WeightFormat[Quantised]):
     block: tuple[int, int]  # how many numbers share a scale, along N and along K
+    scale_suffix: str = "_scale_inv"  # of the scales' name; they multiply, whatever it is
     dtype: ClassVar[torch.dtype]
     per_byte: ClassVar[int]  # numbers, packed along K
 
@@ -31,8 +26,8 @@ class BlockScaled(WeightFormat[Quantised]):
         return self.block[0] or piece.shape[0], self.block[1] or piece.shape[1]
 
     def stored_scales(self, piece: Piece) -> StoredTensor:
-        shape = tuple(map(cdiv, piece.shape, self.stored_block(piece)))
-        return StoredTensor(scale_name(piece), FLOAT_TYPES, shape, "scales")
+        shape = {BY_TENSOR: (), BY_CHANNEL: piece.shape[:1]}.get(self.block, self._block_counts(piece))
+        return StoredTensor(piece.name + self.scale_suffix, FLOAT_TYPES, shape, "scales")
 
     def can_hold(self, pieces: Sequence[Piece]) -> bool:
         return self._shard_block(pieces)[1] % SMALLEST_KERNEL_GROUP == 0
@@ -55,12 +50,9 @@ class BlockScaled(WeightFormat[Quantised]):
     def read_blocks(self, piece: Piece, rows: slice, read: Read, device: torch.device) -> Quantised:
         """Read some rows of a piece, which begin and end with a block."""
         height, width = self.stored_block(piece)
-        scales = self.read_scales(piece, read)[rows.start // height : cdiv(rows.stop, height)]
-        return Quantised(read(piece.name)[rows], scales.float(), height, width)
-
-    def read_scales(self, piece: Piece, read: Read) -> Tensor:
-        """Read all of a piece's scales, as [blocks along N, blocks along K]."""
-        return read(scale_name(piece))
+        scales = read(piece.name + self.scale_suffix).reshape(self._block_counts(piece))
+        blocks = slice(rows.start // height, cdiv(rows.stop, height))
+        return Quantised(read(piece.name)[rows], scales[blocks].float(), height, width)
 
     def load(self, piece: Piece, read: Read, into: Quantised) -> None:
         stored, n, k = self._read_around(piece, read, into.values.device)
@@ -76,6 +68,9 @@ class BlockScaled(WeightFormat[Quantised]):
 
     def stack(self, tensors: Quantised, experts: int) -> Quantised:
         return tensors.unflatten(0, (experts, -1))
+
+    def _block_counts(self, piece: Piece) -> tuple[int, ...]:
+        return tuple(map(cdiv, piece.shape, self.stored_block(piece)))
 
     def _read_around(self, piece: Piece, read: Read, device: torch.device) -> tuple[Quantised, slice, slice]:
         """Read the rows of blocks that this rank's shard touches. Also returns its place among them."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from minisgl.checkpoint.formats import awq, block_fp8, gptq, packed_int4, w4afp8
+from minisgl.checkpoint.formats import awq, block_fp8, fp4, gptq, packed_int4, w4afp8
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
@@ -17,6 +17,10 @@ FORMATS: Mapping[str, Callable[[Scheme], WeightFormat[Any]]] = MappingProxyType(
         "gptq": lambda scheme: gptq.Gptq(scheme, zero_offset=1),
         "gptq_v2": gptq.Gptq,
         "packed_int4": packed_int4.PackedInt4,
+        "modelopt_nvfp4": fp4.ModelOptNvfp4,
+        "packed_nvfp4": fp4.PackedNvfp4,
+        "packed_mxfp4": fp4.PackedMxfp4,
+        "scaled_fp8": lambda scheme: block_fp8.BlockFp8(scheme.block, "_scale"),
         "block_fp8": lambda scheme: block_fp8.BlockFp8(scheme.block),
         "online_fp8": lambda scheme: block_fp8.OnlineFp8(scheme.block),
         "w4afp8": lambda scheme: w4afp8.Int4(scheme.block),
@@ -49,19 +53,22 @@ def checked_format(piece: Piece, files: WeightFiles) -> WeightFormat[Any]:
 
 
 def _stored_format(piece: Piece, quantisation: Quantisation, files: WeightFiles) -> WeightFormat[Any] | None:
-    """Of the formats that the config allows a piece, find the one whose first tensor the files have."""
+    """Of the formats that the config allows a piece, find the one whose tensors the files have."""
     if files.dtype_of(piece.name) in FLOAT_TYPES:
         return None
-    module = files.stored_name(piece.module)
-    for format in map(_format, quantisation.candidates(module)):
-        values = format.stored_tensors(piece)[0]
+    module, misfit = files.stored_name(piece.module), None
+    for candidate in quantisation.candidates(module):
+        values, *others = (format := _format(candidate)).stored_tensors(piece)
         if files.dtype_of(values.name) in values.dtypes:
-            return format
+            fits = all(one.optional or files.fits(one.name, one.dtypes, one.shape) for one in others)
+            if fits or not candidate.symmetric:  # without its zero points it must not pass for another
+                return format
+            misfit = misfit or format
+    if misfit:
+        return misfit
     scheme = quantisation.scheme_of(module) if piece.quantisable else None
     return _format(scheme) if scheme else None  # for the error to name what is missing
 
 
 def _format(scheme: Scheme) -> WeightFormat[Any]:
-    if scheme.format not in FORMATS:
-        raise StartupError(f"weights in the format {scheme.format} are not supported")
     return FORMATS[scheme.format](scheme)

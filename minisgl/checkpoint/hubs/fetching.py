@@ -1,5 +1,6 @@
 """Decides which of a model's files to download from its hub, and whether the cached ones are enough."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -7,7 +8,10 @@ from pathlib import Path
 
 from minisgl.checkpoint.file_choice import chosen_weights, config_file, tokenizer_file, weight_sets
 from minisgl.checkpoint.folder import (
+    CONFIG,
     GENERATION,
+    MODELOPT_CONFIG,
+    PARAMS,
     SMALL_FILES,
     TEKKEN,
     TEMPLATE,
@@ -84,6 +88,19 @@ def fetch_model(config: Config, check: Callable[[Path, Config], object]) -> Path
         logger.info("Downloading the weights of %s", config.model_path)
         source.download(weights)
     return folder
+
+
+def fetch_config(config: Config) -> Path:
+    """Returns the model's cached folder, with the files that describe its architecture and quantisation."""
+    source, names = source_of(config), [CONFIG, PARAMS, MODELOPT_CONFIG]
+    cached = source.cached_folder()
+    if not cached or not config_file(cached, config).exists():
+        return source.download(names)
+    is_known = (cached / MODELOPT_CONFIG).is_file() or source.is_known_absent(cached, MODELOPT_CONFIG)
+    if not is_known and not can_start(cached, config):  # another program may have fetched config.json alone
+        with contextlib.suppress(HubError):
+            return source.download(names, OPTIONAL_TIMEOUT)
+    return cached
 
 
 def can_start(folder: Path, config: Config) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from minisgl.core import StartupError
 from minisgl.core.quantisation import Quantisation, any_of
 from minisgl.models.hf_config import HFConfig
-from minisgl.models.quantisation_configs import awq, compressed_tensors, fp8, gptq
+from minisgl.models.quantisation_configs import awq, compressed_tensors, fp8, gptq, modelopt
 from minisgl.models.quantisation_configs.settings import Settings
 
 METHODS: Mapping[str, Callable[[Settings], Quantisation]] = MappingProxyType(
@@ -18,6 +18,7 @@ METHODS: Mapping[str, Callable[[Settings], Quantisation]] = MappingProxyType(
         "compressed-tensors": compressed_tensors.compressed_tensors,
         "fp8": fp8.fp8,
         "gptq": gptq.gptq,
+        "modelopt": modelopt.modelopt,
         "w4afp8": fp8.w4afp8,
     }
 )

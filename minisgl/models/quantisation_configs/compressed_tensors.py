@@ -7,7 +7,7 @@ import msgspec
 
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Count
-from minisgl.core.quantisation import WHOLE, Quantisation, Scheme, Target
+from minisgl.core.quantisation import BY_CHANNEL, BY_TENSOR, Quantisation, Scheme, Target
 from minisgl.models.quantisation_configs.settings import Settings, integer_block, require
 
 _EVERY_LINEAR = "Linear"
@@ -87,6 +87,6 @@ def _scheme(weights: _Numbers, activations: _Numbers | None, layout: str | None)
         require("group_size", weights.group_size, size)
         return Scheme(format, (1, size))
     require("format", layout, "float-quantized", "naive-quantized")
-    blocks = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": weights.block_structure or (128, 128)}
+    blocks = {"tensor": BY_TENSOR, "channel": BY_CHANNEL, "block": weights.block_structure or (128, 128)}
     require("strategy", strategy, *blocks)
     return Scheme("scaled_fp8", blocks[strategy])

@@ -2,16 +2,20 @@
 
 import msgspec
 
-from minisgl.core import StartupError
 from minisgl.core.model_spec import Count
-from minisgl.core.quantisation import BLOCK_FP8, Quantisation, Scheme, Target
+from minisgl.core.quantisation import BLOCK_FP8, BY_CHANNEL, BY_TENSOR, Quantisation, Scheme, Target
 from minisgl.models.quantisation_configs.settings import Settings, unconverted
 
 
 def fp8(settings: Settings) -> Quantisation:
-    if not settings.get("weight_block_size"):
-        raise StartupError("quantization_config has quant_method fp8 without weight_block_size")
-    return Quantisation("fp8", _blocks(settings), ignore=unconverted(settings))
+    if settings.get("weight_block_size"):
+        return Quantisation("fp8", _blocks(settings), ignore=unconverted(settings))
+    # The config says no more, so the stored scales tell which of these a matrix has.
+    schemes = (
+        Scheme(format, block) for format in ("scaled_fp8", "block_fp8") for block in (BY_TENSOR, BY_CHANNEL)
+    )
+    targets = tuple(Target((".*",), scheme) for scheme in schemes)
+    return Quantisation("fp8", None, targets, unconverted(settings))
 
 
 def w4afp8(settings: Settings) -> Quantisation:
