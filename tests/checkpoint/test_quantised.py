@@ -108,7 +108,7 @@ EIGHT_BITS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         ),
         (lambda values, scales: (values, scales), None, f"{NAME} .* F8_E4M3"),
         (lambda values, scales: (values, scales), {"quant_method": "hqq"}, "quant_method 'hqq'"),
-        (lambda values, scales: (values, scales), {"quant_method": "fp8"}, "without weight_block_size"),
+        (lambda values, scales: (values, scales.repeat(2, 2)), {"quant_method": "fp8"}, f"{NAME}_scale"),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(tmp_path, change, quantisation, message):

@@ -72,7 +72,7 @@ def rename_tensors(folder):
     safetensors.torch.save_file({f"language_model.{name}": one for name, one in tensors.items()}, file)
 
 
-def say_modelopt(folder, method="NVFP4"):
+def say_modelopt(folder, method="W4A8_AWQ"):
     edit_json(
         folder / "hf_quant_config.json", quantization={"quant_algo": method, "kv_cache_quant_algo": "FP8"}
     )
@@ -85,7 +85,7 @@ def lose_a_shard(folder):
 
 FAULTS = {
     "lacks the tensor": rename_tensors,
-    "ModelOpt, as 'NVFP4'": say_modelopt,
+    "ModelOpt's quant_algo 'W4A8_AWQ'": say_modelopt,
     "lost.safetensors is missing": lose_a_shard,
     "the config calls for": lambda folder: edit_json(folder / "config.json", intermediate_size=32),
     "damaged or cut short": lambda folder: (folder / "model.safetensors").write_bytes(b"version https"),
@@ -110,9 +110,11 @@ def test_modelopts_file_is_heeded_without_the_weights(only_a_config):
     say_modelopt(only_a_config, None)  # floats, with scales for the cache
     floats = plan(only_a_config, "--gpu-memory-gib 80")
     say_modelopt(only_a_config)
-    with pytest.raises(StartupError, match=r"^hf_quant_config.json: .* 'NVFP4'"):
+    with pytest.raises(StartupError, match="ModelOpt's quant_algo 'W4A8_AWQ'"):
         plan(only_a_config, "--gpu-memory-gib 80")
-    assert plan(only_a_config, "--gpu-memory-gib 80 --dummy-weight") == floats
+    say_modelopt(only_a_config, "NVFP4")
+    packed = plan(only_a_config, "--gpu-memory-gib 80")
+    assert packed != floats and plan(only_a_config, "--gpu-memory-gib 80 --dummy-weight") == packed
 
 
 def test_a_stored_head_counts_though_the_config_ties_it(tmp_path):
