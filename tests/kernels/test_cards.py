@@ -1,0 +1,25 @@
+"""Kernels compile for the cards that have never run them, within their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_quantised_gemms_and_experts_fit_the_card(capability):
+    from tests.kernels.compile_for_card import SHARED_BYTES
+
+    # In a process of its own, since Triton chooses its interpreter as it is imported.
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-m", "tests.kernels.compile_for_card", str(capability)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = json.loads(done.stdout)
+    assert {"_one_fp8_row", "_widened_rows", "_grouped_gemm"} <= {name for name, _ in kernels}
+    assert [(name, shared) for name, shared in kernels if shared > SHARED_BYTES[capability]] == []
