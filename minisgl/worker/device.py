@@ -20,11 +20,12 @@ from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import FLOATS
 from minisgl.layers.weights import Runtime
+from minisgl_kernels.card import card_of
 from minisgl_kernels.selection import choose_kernels
 
 logger = logging.getLogger(__name__)
 
-_FIRST_WITH_FP8 = (8, 9)  # Ada
+_AMPERE = (8, 0)
 _DRIVER_FILE = "/dev/nvidiactl"
 _NO_GPU_ERRORS = ("Found no NVIDIA driver", "No CUDA GPUs are available")  # torch's words
 
@@ -78,14 +79,14 @@ def choose_runtime(
         raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
     if config.deterministic and on_gpu and config.moe_backend == "torch":
         raise StartupError("--deterministic can't keep its promise with --moe-backend torch on a GPU")
-    has_fp8 = imagined or (on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8)
+    packs = imagined or (on_gpu and torch.cuda.get_device_capability(device) >= _AMPERE)
     fp8_cache = config.kv_cache_dtype != "auto"
-    if on_gpu and fp8_cache and not has_fp8:
+    if fp8_cache and not card_of(device).has_fp8:
         raise StartupError(
             f"--kv-cache-dtype {config.kv_cache_dtype} needs an Ada or Hopper GPU, or a newer one"
         )
-    if spec.quantisation and not has_fp8:
-        logger.warning("This device has no FP8, so quantised weights are widened, and save no memory")
+    if spec.quantisation and not packs:
+        logger.warning("Quantised weights are widened, and save no memory, without an Ampere or newer GPU")
     dtype = _choose_dtype(config, spec, on_gpu, imagined or _has_fast_bfloat16(device))
     triton = device.type == "cuda"  # an imagined card runs nothing, and the machine may lack Triton
     return Runtime(
@@ -94,7 +95,7 @@ def choose_runtime(
         dataclasses.replace(group, sums_in_order=config.deterministic),
         choose_kernels(triton, triton and config.moe_backend != "torch", invariant=config.deterministic),
         fp8_cache,
-        functools.partial(format_of, spec=spec, files=files) if has_fp8 else None,
+        functools.partial(format_of, spec=spec, files=files) if packs else None,
         FLOATS if on_gpu else cpu_floats(dtype),
         kv_scales_of=functools.partial(read_kv_scales, files=files) if fp8_cache and files else None,
     )

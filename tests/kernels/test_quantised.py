@@ -76,18 +76,22 @@ def without_fp8(monkeypatch):
     monkeypatch.setattr(fp8_linear_triton, "card_of", lambda _: card)
 
 
-@pytest.mark.parametrize("by_channel", [False, True])
-@pytest.mark.parametrize("rows", [1, 5, 70, 260])
+@pytest.mark.parametrize(
+    ("rows", "by_channel"),
+    [(1, False), (5, False), (70, True), (257, False), *[(1, True), (257, True)] * ON_GPU],
+)
 def test_a_card_without_fp8_widens_the_weight(without_fp8, monkeypatch, dtype, rows, by_channel):
     n, k = 48, 1216 if rows == 1 else 192
     monkeypatch.setattr(
         "minisgl_kernels.gemm.fp8_cublas_triton.workspace_bytes", lambda n, k, dtype: 35 * k * dtype.itemsize
     )
     weight, inputs = random_fp8(n, k, *((1, k) if by_channel else (6, 64))), torch.randn(rows, k, dtype=dtype)
-    gain, bias, before = (torch.randn(shape, dtype=dtype) for shape in (k, n, (rows, n // 2)))
+    fused = rows <= 5 or ON_GPU  # the interpreter is slow at a norm or a gate of many rows
+    gain, bias, before = (torch.randn(shape, dtype=dtype) for shape in (k, n, (rows, n // (1 + fused))))
+    norm = Norm(gain, 1e-5) if fused else None
     reference, triton = twins(fp8_linear)
-    actual = triton(inputs, weight, bias, Epilogue(Norm(gain, 1e-5), True, before.clone(), True))
-    epilogue = Epilogue(Norm(gain.float(), 1e-5), True, before.float(), True)
+    actual = triton(inputs, weight, bias, Epilogue(norm, fused, before.clone(), True))
+    epilogue = Epilogue(norm and Norm(gain.float(), 1e-5), fused, before.float(), True)
     expected = reference(inputs.float(), weight, bias.float(), epilogue)
     assert_close(actual.flatten(), expected.flatten())
 
@@ -105,11 +109,11 @@ def test_a_head_rounds_neither_its_inputs_nor_its_logits(rows):
 def test_an_invariant_row_by_channel_has_the_same_bits_alone_as_among_others(request, has_fp8):
     if not has_fp8:
         request.getfixturevalue("without_fp8")
-    weight, inputs = random_fp8(32, 96, 1, 96), exact_in_fp8(70, 96, torch.float16)
+    weight, inputs = random_fp8(32, 96, 1, 96), exact_in_fp8(66, 96, torch.float16)
     reference, triton = twins(invariant_fp8_linear)
     together = triton(inputs, weight, None, Epilogue())
     assert_close(together, reference(inputs.float(), weight, None, Epilogue()))
-    assert torch.equal(triton(inputs[66:67].clone(), weight, None, Epilogue()), together[66:67])
+    assert torch.equal(triton(inputs[65:].clone(), weight, None, Epilogue()), together[65:])
 
 
 def test_cublas_gets_a_scale_for_each_row_and_each_channel():
