@@ -163,10 +163,12 @@ def plan_memory(
             "and there are %d, snapshots included. --num-states trades them against KV",
             *(slots, capacity.num_slots, block_size / 2**20, capacity.num_states),
         )
+    yields_to_states = on_gpu and not config.num_pages and capacity.num_states > 2
+    remedy = f"; --num-states below {capacity.num_states} leaves it more" if yields_to_states else ""
     capacity = replace(capacity, num_pages=num_pages)
     capacity = replace(
         capacity,
-        max_seq_len=_served_context(context, spec.max_positions, capacity),
+        max_seq_len=_served_context(context, spec.max_positions, longest_sequence(capacity, context), remedy),
         row_cost=_ROW_COST_GPU if on_gpu else _ROW_COST_CPU,
         # A small model's step takes longer than its size suggests, since it is bound by launches.
         draft_cost=min(1, 0.05 + 1.5 * parts.get("draft", 0) / parts["weights"]),
@@ -226,14 +228,11 @@ def _max_graph_rows(config: Config, memory: int) -> int:
     return 512 if memory > 60 * GIB else 256 if memory > 20 * GIB else 64
 
 
-def _served_context(context: int, trained: int, capacity: Capacity) -> int:
+def _served_context(context: int, trained: int, pool_tokens: int, remedy: str) -> int:
     """Cap the context at what the KV cache holds. Warns of that, and of exceeding the trained length."""
     if context > trained:
         logger.warning("The context of %d is above the model's own %d; output may degrade", context, trained)
-    if context > (pool_tokens := longest_sequence(capacity, context)):
-        remedy = (
-            f"; --num-states below {capacity.num_states} leaves it more" if capacity.num_states > 2 else ""
-        )
+    if context > pool_tokens:
         logger.warning(
             "The context is capped from %d to the KV cache's %d tokens%s", context, pool_tokens, remedy
         )

@@ -69,7 +69,7 @@ def test_matrices_that_a_quantised_checkpoint_keeps_as_floats_count_so(tmp_path)
 
 def rename_tensors(folder):
     tensors = safetensors.torch.load((file := folder / "model.safetensors").read_bytes())
-    safetensors.torch.save_file({f"language_model.{name}": one for name, one in tensors.items()}, file)
+    safetensors.torch.save_file({f"backbone.{name}": one for name, one in tensors.items()}, file)
 
 
 def say_modelopt(folder, method="W4A8_AWQ"):

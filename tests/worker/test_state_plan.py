@@ -42,6 +42,9 @@ def test_fewer_states_make_room_for_the_whole_context(config, caplog):
     assert re.search(r"capped from 262144 .* --num-states below \d+ leaves it more", caplog.text)
     few = capacity(config, max_seq_len_override=262144, num_states=8)
     assert (few.max_seq_len, few.num_states, few.num_slots) == (262144, 8, 7)
+    caplog.clear()
+    assert capacity(config, num_pages=1024, num_states=64, max_running_requests=8).max_seq_len == 1024
+    assert "capped" in caplog.text and "--num-states" not in caplog.text  # it would not help
 
 
 def test_the_advised_pages_leave_room_for_states(config, caplog):
