@@ -3,6 +3,14 @@
 A block holds one sequence's state in all recurrent layers. A running sequence updates its block in place, so
 a prefix can be reused only where a copy of the state was kept: a snapshot, which hangs on a radix node.
 Running sequences and snapshots share one pool of blocks, so few requests leave room for many snapshots.
+
+Idle snapshots are evicted in LRU order, but those that are replaced or unlikely to be used go first:
+
+    Taken                         For                       In a crowded pool      Goes first
+    just before a prompt's end    the next turn             taken                  once a later turn has run
+    where prompts part            a shared system prompt    if three part there    never
+    at a prompt's last page       the other choices         skipped                unless a choice resumes
+    at intervals in a reply       a turn that keeps it      skipped                once it is replaced
 """
 
 from dataclasses import dataclass
@@ -15,8 +23,7 @@ from minisgl.kvcache.radix_tree import RadixTree
 
 # Nobody knows in advance where a reply ends, so its snapshot is renewed after this many tokens.
 _REPLY_INTERVAL = 32
-# Its prompt's and its reply's, and one to spare because turns differ in length.
-_SNAPSHOTS_PER_TURN = 3
+_SNAPSHOTS_PER_TURN = 3  # its prompt's, its reply's, and one to spare because turns differ in length
 
 
 class Snapshots:
@@ -26,12 +33,16 @@ class Snapshots:
         self.tree = tree
         self.blocks: dict[int, int] = {}  # by node
         self.owners: dict[int, int] = {}  # each block's node
+        self.shared: set[int] = set()  # blocks whose prefix more than one sequence has had
 
-    def attach(self, node: int, block: int) -> None:
+    def attach(self, node: int, block: int, is_shared: bool) -> None:
         self.blocks[node], self.owners[block] = block, node
         self.tree.retain(node)
+        if is_shared:
+            self.shared.add(block)
 
     def evict(self, block: int, /) -> None:
+        self.shared.discard(block)
         del self.blocks[node := self.owners.pop(block)]
         self.tree.release(node)
 
@@ -55,8 +66,6 @@ class HybridCache(KVCache):
         self._interval = cdiv(_REPLY_INTERVAL, self.page_size) * self.page_size
         # The snapshots that this step's forward pass writes, and whether each is among the first to evict.
         self._unwritten: dict[int, bool] = {}
-        # Snapshots at a turn's end that nobody has resumed from. The next turn's own will replace them.
-        self._turn_ends: set[int] = set()
 
     def match(self, salt: str, tokens: list[int], max_tokens: int) -> Hit:
         """Also makes a sequence wait for a free block, or for a snapshot that this step has yet to write."""
@@ -75,20 +84,13 @@ class HybridCache(KVCache):
     ) -> None:
         """Also restores the state before a sequence's first row, and plans the snapshots of this row."""
         super().advance(plan, allocation, slot, tokens, row)
-        state = self.states[allocation]
         if row.start >= allocation.prompt_length:
             if not row.start % self._interval:
                 self._snapshot_reply(plan, allocation, row.start)
             return
+        state = self.states[allocation]
         if not state.has_run:
-            plan.state_copies += [(block, state.block) for block in state.snapshot]
-            # Copies run in order, before anything can overwrite it.
-            is_replaced = allocation.num_hit_tokens < self._turn_end(allocation)
-            self.blocks.release(
-                state.snapshot, is_replaced and not self._turn_ends.isdisjoint(state.snapshot)
-            )
-            self._turn_ends.difference_update(state.snapshot)
-            state.snapshot = []
+            self._resume(plan, allocation, state)
         snapshots = self._snapshot_prompt(allocation, row)
         if snapshots or not state.has_run:
             plan.state_writes.append(StateWrite(slot, state.block, snapshots))
@@ -102,31 +104,54 @@ class HybridCache(KVCache):
 
     def release(self, allocation: Allocation, tokens: list[int], num_computed: int) -> None:
         state = self.states.pop(allocation)
-        # In a crowded pool, the snapshots of replies would evict each prompt's before its next turn came.
-        is_crowded = self.blocks.num_available < _SNAPSHOTS_PER_TURN * len(self.states)
-        self.blocks.release([state.block, *state.snapshot], evict_first=state.has_run and is_crowded)
+        self.blocks.release([state.block, *state.snapshot])
         super().release(allocation, tokens, num_computed)
 
     def flush(self) -> None:
         super().flush()
         self.blocks.evict_all()
 
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether more snapshots for each turn would evict the one that its next turn needs."""
+        return self.blocks.num_available <= _SNAPSHOTS_PER_TURN * len(self.states)
+
+    def _resume(self, plan: StepPlan, allocation: Allocation, state: SequenceState) -> None:
+        """Copies a hit's snapshot into the sequence's own block, and lets go of the snapshot."""
+        if not state.snapshot:
+            return
+        block = state.snapshot.pop()
+        plan.state_copies.append((block, state.block))  # copies run in order, before anything overwrites it
+        self.blocks.release([block])
+        if self._turn_end(allocation) > allocation.num_hit_tokens:  # this turn replaces the earlier ones
+            on_path = [self.snapshots.blocks.get(node) for node in allocation.nodes]
+            replaced = [one for one in on_path if one is not None and one not in self.snapshots.shared]
+            self.blocks.retain(replaced)
+            self.blocks.release(replaced, evict_first=True)
+        self.snapshots.shared.add(block)
+
     def _snapshot_prompt(self, allocation: Allocation, row: range) -> list[tuple[int, int]]:
         """Takes blocks for the places in a prefill row where later requests are likely to resume."""
-        size, end = self.page_size, allocation.prompt_length
-        points = {self._turn_end(allocation): False}
-        # Where this prompt parts from another, as after a system prompt, unless that is close to its hit.
-        if allocation.num_known_tokens > allocation.num_hit_tokens + self._slack:
+        points = {self._turn_end(allocation): False}  # each length, and whether it is evicted first
+        if self._is_worth_sharing(allocation):
             points[allocation.num_known_tokens] = False
-        # Where its other choices resume. That saves only a few tokens, so it yields to other snapshots.
-        points.setdefault((end - 1) // size * size, True)
+        if not self._is_crowded:  # for the other choices, whom it saves only a few tokens
+            points.setdefault((allocation.prompt_length - 1) // self.page_size * self.page_size, True)
 
         snapshots = []
-        for length, is_optional in points.items():
-            if row.start < length <= row.stop and (taken := self._take(allocation, length, is_optional)):
-                self._unwritten[taken[0]] = is_optional
+        for length, evict_first in points.items():
+            if row.start < length <= row.stop and (taken := self._take(allocation, length)):
+                self._unwritten[taken[0]] = evict_first
                 snapshots.append((length, taken[0]))
         return snapshots
+
+    def _is_worth_sharing(self, allocation: Allocation) -> bool:
+        """Whether to take a snapshot where this prompt parts from others, as after a system prompt."""
+        known, index = allocation.num_known_tokens, allocation.num_known_tokens // self.page_size - 1
+        if known <= allocation.num_hit_tokens + self._slack or index >= len(allocation.nodes):
+            return False
+        # A turn that has lost its snapshot also parts from a prompt, its own last one, but nobody follows it.
+        return not self._is_crowded or self.tree.num_branches(allocation.nodes[index]) > 2
 
     def _turn_end(self, allocation: Allocation) -> int:
         """Where the next turn resumes, if its template rewrites the end of this prompt."""
@@ -135,27 +160,20 @@ class HybridCache(KVCache):
     def _snapshot_reply(self, plan: StepPlan, allocation: Allocation, length: int) -> None:
         """Copies a decoding sequence's state as it is before this step, in place of its last snapshot."""
         state = self.states[allocation]
-        taken = self._take(allocation, length, is_optional=True)
+        taken = [] if self._is_crowded else self._take(allocation, length)
         plan.state_copies += [(state.block, block) for block in taken]
         self.blocks.release(state.snapshot, evict_first=True)
         state.snapshot = taken
 
-    def _take(self, allocation: Allocation, length: int, is_optional: bool) -> list[int]:
-        """Takes a block for the snapshot after `length` tokens, unless it exists or there is no room.
-
-        Optional ones stop when half the pool is in use, or a full batch's would evict every prompt's.
-        """
-        index, reserved = length // self.page_size - 1, self.capacity.num_states // 2 if is_optional else 0
+    def _take(self, allocation: Allocation, length: int) -> list[int]:
+        """Takes a block for the snapshot after `length` tokens, unless it exists or there is no room."""
+        index = length // self.page_size - 1
         if index >= len(allocation.nodes) or allocation.nodes[index] in self.snapshots.blocks:
             return []
-        if self.blocks.num_available <= reserved:
+        if not self.blocks.num_available:
             return []
         taken = self.blocks.take(1)
-        self.snapshots.attach(allocation.nodes[index], taken[0])
-        if length > allocation.num_known_tokens:
-            self._turn_ends.update(taken)
-        else:  # other prompts share it
-            self._turn_ends.difference_update(taken)
+        self.snapshots.attach(allocation.nodes[index], taken[0], length <= allocation.num_known_tokens)
         return taken
 
     def _snapshot_of(self, allocation: Allocation) -> list[int]:

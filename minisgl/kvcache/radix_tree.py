@@ -56,6 +56,10 @@ class RadixTree:
         del self.pages[group][node]
         self.release(node)
 
+    def num_branches(self, node: int) -> int:
+        """Its references other than pages: its children, and the sequences that end at it."""
+        return self.ref_counts[node] - sum(node in cached for cached in self.pages)
+
     def retain(self, node: int) -> None:
         self.ref_counts[node] += 1
 

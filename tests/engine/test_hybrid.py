@@ -105,8 +105,9 @@ def test_a_chat_that_keeps_its_replies_resumes_inside_them(llm, uncached):
         assert max(last["prompt_tokens"], 0.9 * most) < output["cached_tokens"] <= most
 
 
-def test_conversations_keep_their_snapshots_with_three_blocks_each():
-    scheduler, sent = Scheduler(Capacity(2000, 16, 16, 4096, 2048, 2048, num_states=48)), []
+@pytest.mark.parametrize(("states", "keeps_thoughts"), [(48, False), (36, False), (36, True)])
+def test_conversations_keep_their_snapshots_with_a_little_over_two_blocks_each(states, keeps_thoughts):
+    scheduler, sent = Scheduler(Capacity(2000, 16, 16, 4096, 2048, 2048, num_states=states)), []
 
     def send_next(client):
         if turn := next(client, None):
@@ -115,7 +116,7 @@ def test_conversations_keep_their_snapshots_with_three_blocks_each():
             )
             sent.append((client, turn))
 
-    for client in Conversations(count=16, system=256).clients():
+    for client in Conversations(count=16, system=256, keeps_thoughts=keeps_thoughts).clients():
         send_next(client)
     while not scheduler.is_idle:
         for event in scheduler.commit(StepResult([99] * scheduler.plan().num_sampled)):

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from tests.scheduler.test_scheduler import Bench
 
 
@@ -68,3 +70,44 @@ def test_long_replies_of_a_full_batch_leave_a_system_prompts_snapshot():
         bench.add(words(10, 10 + seed), max_tokens=300)
     bench.finish()
     assert bench.cached(system + words(10, 4)) >= 304
+
+
+def test_a_long_conversation_replaces_its_own_snapshots_and_not_those_of_others():
+    bench, other, history = hybrid(states=6, slots=1), words(200, 0), words(100, 1)
+    bench.cached(other)
+    for turn in range(12):
+        reused, before = bench.cached(history := history + words(64, 2 + turn)), len(history) - 64
+        assert not turn or reused >= before - 48
+    assert bench.cached(other[:-5] + words(50, 99)) >= 160
+
+
+def test_a_flush_and_another_salt_leave_no_snapshot_to_resume_from():
+    bench, prompt = hybrid(), words(100, 0)
+    assert [bench.cached(prompt, salt=salt) for salt in "aab"] == [0, 96, 0]
+    bench.scheduler.flush_cache()
+    assert len(bench.scheduler.cache.blocks.free) == 64 and not bench.scheduler.cache.tree.edges
+    assert bench.cached(prompt, salt="a") == 0
+
+
+@pytest.mark.parametrize("page_size", [1, 256])
+@pytest.mark.parametrize(("states", "slots"), [(2, 1), (5, 4)])
+def test_every_request_finishes_with_one_block_to_spare(page_size, states, slots):
+    bench = Bench(4096 // page_size, page_size, slots, chunk=300, mixed_chunk=300, states=states)
+    for seed in range(10):
+        bench.add(words(600, 0) + words(40 * seed, seed // 2), max_tokens=70)
+    bench.finish()
+    assert bench.scheduler.cache.blocks.num_available == states
+
+
+def test_a_crowded_pool_still_learns_a_document_that_follows_the_system_prompt():
+    bench, system, document = hybrid(states=12), words(160, 0), words(320, 1)
+    for seed in (2, 3):
+        bench.cached(system + words(60, seed))
+    for seed in range(5):
+        bench.add(words(10, 10 + seed), max_tokens=300)
+    for seed in range(5):
+        bench.add(system + document + words(60, 20 + seed), max_tokens=1)
+        while len(bench.requests) - 1 not in bench.last:
+            bench.step()
+    assert [bench.last[id].num_cached_tokens for id in range(7, 12)] == [160, 160, 160, 480, 480]
+    bench.finish()
