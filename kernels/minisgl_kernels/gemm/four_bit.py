@@ -18,8 +18,10 @@ from minisgl_kernels.gemm.epilogue import Epilogue, unfused
 from minisgl_kernels.gemm.invariant import invariant_unfused
 
 CHUNK = 64
+SCALE_CHUNK = 128  # a row of scales is padded to a multiple of this many weights, and so to 32-bit words
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SLICE = 2**21  # how many weights the PyTorch GEMM widens at a time
+_WORKSPACE = 2**27  # and how many the Triton one does
 
 
 class Kind(enum.Enum):
@@ -32,20 +34,31 @@ class FourBit(NamedTuple):
     """A matrix [N, K], or a stack of them [E, N, K]. Every tensor has N, and any E, as leading dimensions."""
 
     codes: Tensor  # int16 [N, K / 4], with K padded to whole chunks
-    scales: Tensor  # [N, K / group]
-    zeros: Tensor | None  # uint8 [N, K / group], from 0 to 16; None means 8
+    table: Tensor  # each row's scales and zeros, padded with zeros; an e4m3 is held as int8
     factors: Tensor | None  # float32 [N, 1], for NVFP4
     kind: Kind
     k: int
     group: int
+    has_zeros: bool  # each scale is followed by its zero, from 0 to 16; otherwise an integer's zero is 8
 
     @property
     def n(self) -> int:
         return self.codes.shape[-2]
 
     @property
+    def scales(self) -> Tensor:
+        """View the scales [N, K / group]."""
+        numbers = self.table.view(torch.float8_e4m3fn) if self.kind is Kind.NVFP4 else self.table
+        return numbers[..., :: 2 if self.has_zeros else 1][..., : self.k // self.group]
+
+    @property
+    def zeros(self) -> Tensor | None:
+        """View the zeros [N, K / group], which have the scales' type."""
+        return self.table[..., 1::2][..., : self.k // self.group] if self.has_zeros else None
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in self[:4] if isinstance(tensor, Tensor)]
+        return [tensor for tensor in self[:3] if isinstance(tensor, Tensor)]
 
     @property
     def nbytes(self) -> int:
@@ -53,8 +66,8 @@ class FourBit(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "FourBit":
         """Apply `change` to every tensor. It may index or reshape the leading dimensions, or move devices."""
-        zeros, factors = (None if one is None else change(one) for one in (self.zeros, self.factors))
-        return FourBit(change(self.codes), change(self.scales), zeros, factors, self.kind, self.k, self.group)
+        factors = None if self.factors is None else change(self.factors)
+        return self._replace(codes=change(self.codes), table=change(self.table), factors=factors)
 
     def rows(self, first: int, end: int) -> "FourBit":
         """View some of the rows along N."""
@@ -91,13 +104,14 @@ def allocate(
     """Make a matrix to `fill`. The last two arguments are for INT4, whose `group` may be as long as a row."""
     if not takes(kind, k, group):
         raise ValueError(f"rows of {k} {kind.value} weights can't be held in groups of {group}")
-    group = math.gcd(group, 128)  # a longer group repeats its scale
-    scale_dtype = {Kind.NVFP4: torch.float8_e4m3fn, Kind.MXFP4: torch.uint8}.get(kind, scale_dtype)
+    group = math.gcd(group, SCALE_CHUNK)  # a longer group repeats its scale
+    has_zeros = kind is Kind.INT4 and (has_zeros or group == SCALE_CHUNK)  # a lone scale is half a word
+    scale_dtype = {Kind.NVFP4: torch.int8, Kind.MXFP4: torch.uint8}.get(kind, scale_dtype)
     codes = torch.empty(n, cdiv(k, CHUNK) * CHUNK // 4, dtype=torch.int16, device=device)
-    scales = codes.new_empty(n, k // group, dtype=scale_dtype)
-    zeros = torch.empty_like(scales, dtype=torch.uint8) if has_zeros and kind is Kind.INT4 else None
+    width = cdiv(k, SCALE_CHUNK) * SCALE_CHUNK // group * (2 if has_zeros else 1)
+    table = codes.new_zeros(n, width, dtype=scale_dtype)
     factors = codes.new_empty(n, 1, dtype=torch.float32) if kind is Kind.NVFP4 else None
-    return FourBit(codes, scales, zeros, factors, kind, k, group)
+    return FourBit(codes, table, factors, kind, k, group, has_zeros)
 
 
 def fill(
@@ -112,7 +126,7 @@ def fill(
     `codes` is uint8 [N, K], from 0 to 15. `scales` and `zeros` are [N, K / G], for the G given to `allocate`.
     `factors` is one number, or one for each row.
     """
-    if zeros is not None and into.zeros is None:
+    if zeros is not None and not into.has_zeros:
         raise ValueError("the matrix was allocated without zeros")
     device = into.codes.device
     planes = F.pad(codes.to(device), (0, -into.k % CHUNK)).unflatten(-1, (-1, 4, CHUNK // 4))
@@ -121,7 +135,7 @@ def fill(
         low_and_high[..., byte] = planes[..., 2 * byte, :] | planes[..., 2 * byte + 1, :] << 4
     _repeat_into(into.scales, scales)
     if into.zeros is not None:
-        _repeat_into(into.zeros, torch.full(scales.shape, 8) if zeros is None else zeros)
+        _repeat_into(into.zeros, torch.tensor([8]) if zeros is None else zeros)
     if into.factors is not None:
         factors = torch.as_tensor(1.0 if factors is None else factors)
         into.factors.copy_(factors.reshape(into.factors.shape if factors.numel() > 1 else ()))
@@ -132,15 +146,15 @@ def _repeat_into(into: Tensor, values: Tensor) -> None:
 
 
 def unpack(matrix: FourBit) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return codes, uint8 [N, K]; float32 scales [N, K / group], with the rows' factors in them; and zeros."""
+    """Return uint8 codes [N, K], float32 scales [N, K / group] times the rows' factors, and uint8 zeros."""
     words = matrix.codes.unflatten(-1, (-1, CHUNK // 4))
     planes = torch.stack([(words >> shift & 15).to(torch.uint8) for shift in (0, 4, 8, 12)], -2)
-    scales = matrix.scales.float()
+    scales, zeros = matrix.scales.float(), matrix.zeros
     if matrix.kind is Kind.MXFP4:
         scales = torch.exp2(scales - 127)
     if matrix.factors is not None:
         scales = scales * matrix.factors
-    return planes.flatten(-3)[..., : matrix.k], scales, matrix.zeros
+    return planes.flatten(-3)[..., : matrix.k], scales, None if zeros is None else zeros.to(torch.uint8)
 
 
 def dequantise(matrix: FourBit, dtype: torch.dtype) -> Tensor:
@@ -178,4 +192,9 @@ def invariant_four_bit_linear(
 
 def workspace_bytes(n: int, k: int, dtype: torch.dtype) -> int:
     """Say how much memory a GEMM with a weight [N, K] takes while it runs, beside its inputs and result."""
-    return min(n, max(1, 2**27 // k)) * k * dtype.itemsize
+    return workspace_rows(n, k) * k * dtype.itemsize
+
+
+def workspace_rows(n: int, k: int) -> int:
+    """Say how many of a weight's rows are widened at a time for cuBLAS."""
+    return min(n, max(1, _WORKSPACE // k // 256) * 256)
