@@ -76,7 +76,7 @@ def call_dense(kernels, row_counts):
 def stacks(n, k):
     yield torch.empty(EXPERTS, n, k)
     for matrix in quantised_matrices(EXPERTS * n, k):
-        yield matrix.unflatten(0, (EXPERTS, n)) if isinstance(matrix, Quantised) else matrix.stack(EXPERTS)
+        yield matrix.unflatten(0, (EXPERTS, -1)) if isinstance(matrix, Quantised) else matrix.stack(EXPERTS)
 
 
 def call_experts(kernels, row_counts):
