@@ -59,7 +59,10 @@ class Config:
         str,
         "model",
         "the checkpoint's by default; fp8 also quantises as it loads",
-        choices=("fp8", "w4afp8"),
+        choices=(
+            *("fp8", "w4afp8", "w8a8_fp8", "awq", "gptq", "moe_wna16", "compressed-tensors", "mxfp4"),
+            *("modelopt", "modelopt_fp4", "modelopt_fp8"),
+        ),
     )
     config_format: str = _flag(
         "auto", str, "model", "config.json or params.json", choices=("auto", "hf", "mistral")

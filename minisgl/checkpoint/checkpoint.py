@@ -37,13 +37,12 @@ from minisgl.checkpoint.hubs.fetching import (
 from minisgl.checkpoint.identity import identify
 from minisgl.checkpoint.mistral_format import for_consolidated_weights, spec_of_params
 from minisgl.checkpoint.overrides import with_overrides
+from minisgl.checkpoint.quantisation_choice import chosen_quantisation, with_older_files
 from minisgl.checkpoint.separate_tokenizer import separate_tokenizer
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
-from minisgl.core.quantisation import BLOCK_FP8, Quantisation, Scheme
 from minisgl.models.families import model_spec
-from minisgl.models.quantisation_configs.fp8 import w4afp8
 from minisgl.models.quantisation_configs.modelopt import with_modelopt_file
 from minisgl.models.wrapped_config import unwrapped
 
@@ -141,6 +140,7 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
     if file.name == PARAMS:
         spec = spec_of_params(settings)
     else:
+        settings = with_older_files(settings, file.parent)
         spec = model_spec(with_modelopt_file(settings, read_optional_json(file.with_name(MODELOPT_CONFIG))))
     if config.tensor_parallel_size not in spec.rank_counts:
         heads = ", or its ".join(f"{q} heads and {kv} KV heads" for q, kv in spec.head_counts)
@@ -148,20 +148,7 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
             f"{heads} evenly; it takes {', '.join(map(str, spec.rank_counts))}"
         )
-    return msgspec.structs.replace(spec, quantisation=_quantisation(spec, config))
-
-
-def _quantisation(spec: ModelSpec, config: Config) -> Quantisation | None:
-    """Reconcile --quantization with the quantisation that the checkpoint is stored in."""
-    stored, wanted = spec.quantisation, config.quantization
-    if not wanted or (stored and stored.method == wanted):
-        return stored
-    if wanted == "fp8" and not stored:
-        return Quantisation("fp8", Scheme("online_fp8", BLOCK_FP8.block), on_load=True)
-    if wanted == "w4afp8" and spec.has_experts and config.dummy_weight:
-        return w4afp8({})
-    found = stored.method if stored else "not quantised"
-    raise StartupError(f"--quantization {wanted} does not match the checkpoint, which is {found}")
+    return msgspec.structs.replace(spec, quantisation=chosen_quantisation(spec, config))
 
 
 def _eos_ids(settings: dict[str, Any], file_name: str, vocab_size: int) -> frozenset[int]:

@@ -13,6 +13,7 @@ PARAMS, CONSOLIDATED, TEKKEN = "params.json", "consolidated.safetensors", "tekke
 GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+AWQ_CONFIG, GPTQ_CONFIG = "quant_config.json", "quantize_config.json"
 _INDEX_SUFFIX = ".index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_SETTINGS = (CONFIG, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
@@ -24,6 +25,8 @@ SMALL_FILES = (
     TEMPLATE,
     GENERATION,
     MODELOPT_CONFIG,
+    AWQ_CONFIG,
+    GPTQ_CONFIG,
     PARAMS,
     TEKKEN,
     SINGLE_FILE + _INDEX_SUFFIX,

@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from minisgl.console import progress
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
-from minisgl.layers.weight_format import Piece, WeightFormat
-from minisgl.layers.weights import pieces_of, weights_of, write_weight
+from minisgl.layers.weight_format import Floats, Piece, WeightFormat
+from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
 from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
 
 logger = logging.getLogger(__name__)
@@ -67,12 +68,36 @@ def _check_leftovers(used: set[str], files: WeightFiles) -> None:
         )
 
 
+def report_widened(model: Decoder, runtime: Runtime) -> None:
+    """Warn of linear layers and experts that are stored quantised and will be held as floats, and say why."""
+    widened: defaultdict[str, list[str]] = defaultdict(list)
+    for weight in weights_of(model):
+        if runtime.format_of and isinstance(weight.format, Floats):
+            formats = set(map(runtime.format_of, weight.pieces))
+            if len(formats) > 1:
+                reason = "they share a GEMM with matrices in another format"
+            elif not weight.pieces[0].quantisable:
+                continue  # such as a router, which is always floats
+            elif runtime.quantised_format(*weight.pieces):
+                reason = "this device has no quick GEMM for them"
+            else:
+                reason = "the kernels can't take their shape on this rank"
+            if names := {piece.module: None for piece in weight.pieces if runtime.format_of(piece)}:
+                widened[reason] += names
+    for reason, modules in widened.items():
+        logger.warning(
+            "Widening %d quantised matrices, such as %s, to floats: %s", len(modules), modules[0], reason
+        )
+
+
 def load_weights(model: torch.nn.Module, files: WeightFiles) -> None:
     """Copy this rank's shards from the files into the model's weights, in place."""
 
     def load(piece: Piece, held: WeightFormat[Any], into: Any) -> None:
-        stored = checked_format(piece, files)
-        (stored.load if stored == held else stored.load_as_floats)(piece, files.read, into)
+        if isinstance(held, Floats):
+            checked_format(piece, files).load_as_floats(piece, files.read, into)
+        else:
+            held.load(piece, files.read, into)
 
     for weight in progress(weights_of(model), "Loading weights"):
         write_weight(weight, load)

@@ -198,7 +198,13 @@ _VALUES: Mapping[str, Mapping[str, Any]] = {
     "dtype": {"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"},
     "max_seq_len_override": {"auto -1": None},
     "max_prefill_length": {"-1": _CHUNKED},
-    "quantization": {"none": None},
+    "quantization": {
+        "none": None,
+        "awq-marlin auto-awq": "awq",
+        "gptq-marlin auto-gptq": "gptq",
+        "modelopt-mixed": "modelopt",
+        "petit-nvfp4": "modelopt_fp4",
+    },
     "load_format": {"fastsafetensors runai-streamer instanttensor": "safetensors"},
     "tool_call_parser": {"qwen3-xml": "qwen3_coder", "glm": "glm45"},
     "reasoning_parser": {

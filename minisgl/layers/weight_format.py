@@ -104,7 +104,7 @@ class WeightFormat(Protocol[Tensors]):
         return tensors
 
     def unpack(self, tensors: Tensors) -> Tensors:
-        """Undo `repack`, if it was done, so that the weight can be written again."""
+        """Return to the layout before `repack`, so that the whole weight can be written again."""
         return tensors
 
     def gemm(self, kernels: Kernels) -> Gemm:

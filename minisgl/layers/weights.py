@@ -44,6 +44,10 @@ class Runtime:
     fp8_cache: bool = False
     format_of: Callable[[Piece], WeightFormat[Any] | None] | None = None  # None stands for floats
     linear_floats: Floats = FLOATS  # how a linear layer holds floats; a CPU prepacks them
+    # How a linear layer holds a quantised format, where that is not as it is stored.
+    linear_format: (
+        Callable[[WeightFormat[Any], Sequence[Piece], torch.dtype], WeightFormat[Any] | None] | None
+    ) = None
     # For an FP8 cache: given a layer's name and its count of KV heads, the checkpoint's scales, if any.
     kv_scales_of: Callable[[str, int], Tensor | None] | None = None
 
@@ -61,22 +65,22 @@ class Runtime:
 
     def matrix(self, *pieces: Piece, quantisable: bool = True) -> Matrix:
         """Allocate a linear layer's weight."""
-        floats = self.linear_floats
-        return self._matrix(pieces, floats) if quantisable else Matrix(pieces, floats, self)
+        if not quantisable:
+            return Matrix(pieces, self.linear_floats, self)
+        if (format := self.quantised_format(*pieces)) and self.linear_format:
+            format = self.linear_format(format, pieces, self.dtype)
+        return Matrix(_quantisable(pieces), format or self.linear_floats, self)
 
-    def expert_matrix(self, *pieces: Piece) -> Matrix:
+    def expert_matrix(self, *given: Piece) -> Matrix:
         """Allocate one projection of all the experts, for a grouped GEMM."""
-        return self._matrix(pieces, FLOATS)
+        pieces = _quantisable(given)
+        return Matrix(pieces, self.quantised_format(*pieces) or FLOATS, self)
 
     def quantised_format(self, *given: Piece) -> WeightFormat[Any] | None:
         """Find the checkpoint's format, if all pieces have the same and it can hold this rank's shards."""
         pieces = _quantisable(given)
         format, *others = {self.format_of and self.format_of(piece) for piece in pieces}
         return format if format and not others and format.can_hold(pieces) else None
-
-    def _matrix(self, given: Sequence[Piece], floats: Floats) -> Matrix:
-        pieces = _quantisable(given)
-        return Matrix(pieces, self.quantised_format(*pieces) or floats, self)
 
 
 def _quantisable(pieces: Sequence[Piece]) -> list[Piece]:

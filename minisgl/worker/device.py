@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from minisgl.checkpoint.formats.prepacked import cpu_floats
+from minisgl.checkpoint.formats.prepacked_int4 import cpu_format
 from minisgl.checkpoint.formats.selection import format_of
 from minisgl.checkpoint.kv_scales import read_kv_scales
 from minisgl.checkpoint.weight_files import WeightFiles
@@ -79,14 +80,14 @@ def choose_runtime(
         raise StartupError("--moe-backend fused needs a CUDA GPU; on a CPU it takes auto or torch")
     if config.deterministic and on_gpu and config.moe_backend == "torch":
         raise StartupError("--deterministic can't keep its promise with --moe-backend torch on a GPU")
-    packs = imagined or (on_gpu and torch.cuda.get_device_capability(device) >= _AMPERE)
+    packs = device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
     fp8_cache = config.kv_cache_dtype != "auto"
     if fp8_cache and not card_of(device).has_fp8:
         raise StartupError(
             f"--kv-cache-dtype {config.kv_cache_dtype} needs an Ada or Hopper GPU, or a newer one"
         )
     if spec.quantisation and not packs:
-        logger.warning("Quantised weights are widened, and save no memory, without an Ampere or newer GPU")
+        logger.warning("Quantised weights are widened, and save no memory, on a GPU before Ampere")
     dtype = _choose_dtype(config, spec, on_gpu, imagined or _has_fast_bfloat16(device))
     triton = device.type == "cuda"  # an imagined card runs nothing, and the machine may lack Triton
     return Runtime(
@@ -97,6 +98,7 @@ def choose_runtime(
         fp8_cache,
         functools.partial(format_of, spec=spec, files=files) if packs else None,
         FLOATS if on_gpu else cpu_floats(dtype),
+        linear_format=None if on_gpu else cpu_format,
         kv_scales_of=functools.partial(read_kv_scales, files=files) if fp8_cache and files else None,
     )
 
@@ -104,6 +106,9 @@ def choose_runtime(
 def _choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: bool) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
+    stored_quantised = spec.quantisation and not spec.quantisation.on_load
+    if not on_gpu and stored_quantised and spec.stored_dtype != "float32":
+        return torch.bfloat16  # in float32, each product would widen its weights anew
     if (spec.stored_dtype == "bfloat16" or (spec.quantisation and not spec.stored_dtype)) and has_bfloat16:
         return torch.bfloat16
     return torch.float16 if on_gpu else torch.float32

@@ -7,7 +7,7 @@ import torch
 
 from minisgl.attention.backend import MixerBackend
 from minisgl.attention.selection import choose_mixer_backend
-from minisgl.checkpoint.loader import check_weights
+from minisgl.checkpoint.loader import check_weights, report_widened
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
@@ -49,6 +49,8 @@ def plan_models(
         weightless.append(Decoder(spec, dataclasses.replace(runtime, device=torch.device("meta"))))
         if files:
             check_weights(weightless[-1], files)
+        if spec.quantisation and not group.rank:
+            report_widened(weightless[-1], runtime)
         mixers, max_rows = weightless[-1].mixers, config.max_running_requests + max_draft_tokens(config)
         if config.speculative_algorithm and any(mixer.state_layout for mixer in mixers):
             raise StartupError(

@@ -6,6 +6,7 @@ from typing import Any
 from minisgl.attention.backend import MixerBackend
 from minisgl.core.cdiv import cdiv
 from minisgl.core.plan import Capacity
+from minisgl.layers.linear import Linear
 from minisgl.layers.mixers.mixer import Mixer
 from minisgl.layers.weights import Runtime, weight_bytes
 from minisgl.models.decoder import Decoder
@@ -45,6 +46,12 @@ def fixed_parts(
     widening = 1 + runtime.dtype.itemsize if runtime.fp8_cache else 1
     scratch = max(_layer_bytes(mixer) for one in models for mixer in one.mixers) * copied_tokens * widening
     workspace = max(backend.workspace_bytes(context) for backend in backends)
+    workspace += max(
+        layer.weight.format.workspace_bytes(layer.weight.tensors, runtime.dtype)
+        for one in models
+        for layer in one.modules()
+        if isinstance(layer, Linear)
+    )
     graphs = per_token * max(graph_rows, capacity.max_mixed_step_tokens) + gathered + workspace
     return {
         "weights": weight_bytes(model),

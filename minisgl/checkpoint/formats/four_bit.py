@@ -42,7 +42,7 @@ class Unpacked(NamedTuple):
 
 def nibbles(packed: Tensor) -> Tensor:
     """Unpack integers of any width along the last axis into 4-bit codes, the lowest bits first."""
-    pairs = packed.flatten().view(torch.uint8)
+    pairs = packed.contiguous().view(-1).view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).view(*packed.shape[:-1], -1)
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from minisgl.checkpoint.file_choice import chosen_weights, config_file, tokenizer_file, weight_sets
 from minisgl.checkpoint.folder import (
+    AWQ_CONFIG,
     CONFIG,
     GENERATION,
+    GPTQ_CONFIG,
     MODELOPT_CONFIG,
     PARAMS,
     SMALL_FILES,
@@ -92,7 +94,7 @@ def fetch_model(config: Config, check: Callable[[Path, Config], object]) -> Path
 
 def fetch_config(config: Config) -> Path:
     """Returns the model's cached folder, with the files that describe its architecture and quantisation."""
-    source, names = source_of(config), [CONFIG, PARAMS, MODELOPT_CONFIG]
+    source, names = source_of(config), [CONFIG, PARAMS, MODELOPT_CONFIG, AWQ_CONFIG, GPTQ_CONFIG]
     cached = source.cached_folder()
     if not cached or not config_file(cached, config).exists():
         return source.download(names)
