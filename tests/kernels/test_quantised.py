@@ -82,9 +82,7 @@ def without_fp8(monkeypatch):
 )
 def test_a_card_without_fp8_widens_the_weight(without_fp8, monkeypatch, dtype, rows, by_channel):
     n, k = 48, 1216 if rows == 1 else 192
-    monkeypatch.setattr(
-        "minisgl_kernels.gemm.fp8_cublas_triton.workspace_bytes", lambda n, k, dtype: 35 * k * dtype.itemsize
-    )
+    monkeypatch.setattr("minisgl_kernels.gemm.workspace_triton.workspace_rows", lambda n, k: 32)
     weight, inputs = random_fp8(n, k, *((1, k) if by_channel else (6, 64))), torch.randn(rows, k, dtype=dtype)
     fused = rows <= 5 or ON_GPU  # the interpreter is slow at a norm or a gate of many rows
     gain, bias, before = (torch.randn(shape, dtype=dtype) for shape in (k, n, (rows, n // (1 + fused))))

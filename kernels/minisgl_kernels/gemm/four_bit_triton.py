@@ -10,11 +10,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
-from minisgl_kernels.elementwise.activation_triton import silu_and_multiply
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm import four_bit_tiling as rules
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.four_bit import FourBit, workspace_rows
+from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.four_bit_gemv_triton import gemv, gemv_takes
 from minisgl_kernels.gemm.four_bit_tiles_triton import (
     apply_factors,
@@ -22,7 +21,8 @@ from minisgl_kernels.gemm.four_bit_tiles_triton import (
     prefetch_weights,
     read_weights,
 )
-from minisgl_kernels.gemm.linear_triton import find_blocks, linear, store_tile, weight_rows
+from minisgl_kernels.gemm.linear_triton import find_blocks, store_tile, weight_rows
+from minisgl_kernels.gemm.workspace_triton import through_workspace
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
 _SUM_BLOCK = 512
@@ -192,13 +192,6 @@ def widen(weight: FourBit, out: Tensor) -> Tensor:
 
 def by_cublas(inputs: Tensor, weight: FourBit, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Widen the weight into a workspace, in slices if it is large, and multiply by that."""
-    workspace = inputs.new_empty(workspace_rows(weight.n, weight.k), weight.k)
-    if len(workspace) == weight.n:
-        return linear(inputs, widen(weight, workspace), bias, epilogue)
-    inputs = rms_norm(inputs, *epilogue.norm) if epilogue.norm else inputs
-    result = inputs.new_empty(len(inputs), weight.n)
-    for first in range(0, weight.n, len(workspace)):
-        part = weight.rows(first, first + len(workspace))
-        torch.mm(inputs, widen(part, workspace[: part.n]).T, out=result[:, first : first + part.n])
-    result = result if bias is None else result.add_(bias)
-    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
+    return through_workspace(
+        inputs, weight.n, lambda first, out: widen(weight.rows(first, first + len(out)), out), bias, epilogue
+    )

@@ -10,8 +10,6 @@ from torch import Tensor
 from minisgl_kernels.card import Card
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.norm import Norm
-from minisgl_kernels.elementwise.norm_triton import rms_norm
-from minisgl_kernels.gemm.four_bit import workspace_bytes
 from minisgl_kernels.gemm.fp8_inputs_triton import round_inputs, round_rows
 from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument, widen_fp8
 from minisgl_kernels.gemm.quantised import FP8, SMALLEST_KERNEL_GROUP, Quantised
@@ -79,18 +77,11 @@ def _widen_rows(
     tl.store(out + at, widen_fp8(tile, tl.float32) * scale, inside)
 
 
-def widened_by_cublas(inputs: Tensor, norm: Norm | None, weight: Quantised, card: Card) -> Tensor:
-    """Widen as many of the weight's rows at a time as `workspace_bytes` holds, and multiply by those."""
-    inputs, (n, k) = rms_norm(inputs, *norm) if norm else inputs, weight.values.shape
-    step = workspace_bytes(n, k, inputs.dtype) // (k * inputs.element_size())
-    step = step if step == n else step // 8 * 8 or step  # cuBLAS is faster on aligned columns
-    scratch, result = inputs.new_empty(step, k), inputs.new_empty(len(inputs), n)
-    for first in range(0, n, step):
-        wide = scratch[: n - first]
-        _widen_rows[(cdiv(wide.numel(), _BLOCK_RUNS * SMALLEST_KERNEL_GROUP),)](
-            *(fp8_argument(weight.values, card), weight.scales, wide, first, len(wide)),
-            *(k, weight.group_n, weight.group_k, _BLOCK_RUNS),
-            launch_pdl=card.supports_pdl,
-        )
-        torch.mm(inputs, wide.T, out=result[:, first : first + step])
-    return result
+def widen_rows(weight: Quantised, card: Card, first: int, out: Tensor) -> Tensor:
+    """Fill `out` with the weight's rows from `first` on."""
+    _widen_rows[(cdiv(out.numel(), _BLOCK_RUNS * SMALLEST_KERNEL_GROUP),)](
+        *(fp8_argument(weight.values, card), weight.scales, out, first, *out.shape),
+        *(weight.group_n, weight.group_k, _BLOCK_RUNS),
+        launch_pdl=card.supports_pdl,
+    )
+    return out

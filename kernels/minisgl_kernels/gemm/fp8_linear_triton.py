@@ -3,6 +3,7 @@
 Where the card has no FP8, or the result is wider than the inputs, the weight is widened instead.
 """
 
+import functools
 import math
 
 import triton
@@ -11,23 +12,23 @@ from torch import Tensor
 
 from minisgl_kernels.card import Card, card_of
 from minisgl_kernels.cdiv import cdiv
-from minisgl_kernels.elementwise.activation_triton import silu_and_multiply
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.fp8_cublas_triton import cublas_takes, fp8_by_cublas, widened_by_cublas
+from minisgl_kernels.gemm.fp8_cublas_triton import cublas_takes, fp8_by_cublas, widen_rows
 from minisgl_kernels.gemm.fp8_inputs_triton import round_inputs
 from minisgl_kernels.gemm.fp8_tiling import (
     INVARIANT_TILING,
     INVARIANT_WIDENING_TILING,
     choose_tiling,
     suits_cublas,
-    suits_scratch,
+    suits_workspace,
     widening_tiling,
 )
 from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument, widen_fp8
 from minisgl_kernels.gemm.linear_tiling import Tiling
 from minisgl_kernels.gemm.linear_triton import find_blocks, store_tile, weight_rows
 from minisgl_kernels.gemm.quantised import Quantised
+from minisgl_kernels.gemm.workspace_triton import finish, through_workspace
 from minisgl_kernels.pdl_triton import prefetch, wait_for_inputs
 
 _INPUT_GROUP = 128  # how many inputs share a scale at most, if the weight's scales are by channel
@@ -182,17 +183,14 @@ def _widened_rows(
 def fp8_linear(inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     m, (n, k), card = inputs.shape[0], weight.values.shape, card_of(inputs.device)
     if m > 1 and _widens(inputs, epilogue, card):
-        if _has_wide_result(inputs, epilogue) or not suits_scratch(m):
-            return _launch(
-                inputs, weight, bias, epilogue, widening_tiling(m, n, inputs.element_size(), card), card
-            )
-        result = widened_by_cublas(inputs, epilogue.norm, weight, card)
+        if suits_workspace(m) and not _has_wide_result(inputs, epilogue):
+            return through_workspace(inputs, n, functools.partial(widen_rows, weight, card), bias, epilogue)
+        tiling = widening_tiling(m, n, inputs.element_size(), card)
     elif suits_cublas(m, n, card) and cublas_takes(weight, inputs.dtype):
-        result = fp8_by_cublas(inputs, epilogue.norm, weight)
+        return finish(fp8_by_cublas(inputs, epilogue.norm, weight), bias, epilogue)
     else:
-        return _launch(inputs, weight, bias, epilogue, choose_tiling(m, n, k, card), card)
-    result = result if bias is None else result.add_(bias)
-    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
+        tiling = choose_tiling(m, n, k, card)
+    return _launch(inputs, weight, bias, epilogue, tiling, card)
 
 
 def invariant_fp8_linear(

@@ -37,7 +37,7 @@ def widening_tiling(m: int, n: int, item_bytes: int, card: Card) -> Tiling:
     return Tiling(16, 64 if _waves(m, n, card) > 2 else 32, 128, stages=5)
 
 
-def suits_scratch(m: int) -> bool:
+def suits_workspace(m: int) -> bool:
     """Whether to widen the weight once, through memory, rather than in registers for every 64 rows."""
     return m > 256
 
