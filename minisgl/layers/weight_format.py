@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from minisgl_kernels.card import Card
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.selection import Kernels
 
@@ -83,7 +84,7 @@ class WeightFormat(Protocol[Tensors]):
         """Count the memory that the GEMM needs for each token, if it converts its inputs."""
         return 0
 
-    def workspace_bytes(self, tensors: Tensors, dtype: torch.dtype) -> int:
+    def workspace_bytes(self, tensors: Tensors, dtype: torch.dtype, card: Card) -> int:
         """Count the memory that the GEMM needs however many tokens it has, if it widens the weight."""
         return 0
 

@@ -11,6 +11,7 @@ from minisgl.layers.mixers.mixer import Mixer
 from minisgl.layers.weights import Runtime, weight_bytes
 from minisgl.models.decoder import Decoder
 from minisgl.worker.states import block_bytes
+from minisgl_kernels.card import card_of
 
 _MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
 _WORKSPACE_BYTES = 2**29  # cuBLAS, compiled kernels, the graphs themselves and the allocator's rounding
@@ -47,7 +48,7 @@ def fixed_parts(
     scratch = max(_layer_bytes(mixer) for one in models for mixer in one.mixers) * copied_tokens * widening
     workspace = max(backend.workspace_bytes(context) for backend in backends)
     workspace += max(
-        layer.weight.format.workspace_bytes(layer.weight.tensors, runtime.dtype)
+        layer.weight.format.workspace_bytes(layer.weight.tensors, runtime.dtype, card_of(runtime.device))
         for one in models
         for layer in one.modules()
         if isinstance(layer, Linear)

@@ -11,7 +11,10 @@ from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.models.decoder import Decoder
+from minisgl.worker import sizes
 from minisgl.worker.device import choose_runtime
+from minisgl.worker.model_setup import plan_models
+from minisgl_kernels.card import describe
 from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise
 from tests.checkpoints import GLM, edit_json, write_checkpoint
 from tests.quantising import block_fp8, held_pieces, write_quantised_models
@@ -69,6 +72,16 @@ def test_the_flag_quantises_floats_as_they_load_in_the_same_blocks_on_any_rank(t
         assert isinstance(part, Quantised) == ("_proj" in piece.name)
         assert torch.equal(dequantise(part, torch.float32), whole[piece.name][piece.held])
     assert 1e-3 < error_against(folder, folder, quantization="fp8") < 0.1
+
+
+def test_the_plan_counts_a_workspace_for_fp8_only_on_a_card_that_widens_it(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, intermediate_size=384)
+    config = Config(str(folder), "float16", dry_run=True, gpu_memory_gib=80, quantization="fp8")
+    spec, workspaces = open_checkpoint(config).spec, []
+    for capability in (80, 89):
+        monkeypatch.setattr(sizes, "card_of", lambda _, capability=capability: describe(100, capability, 0))
+        workspaces.append(plan_models(config, Group(), [(spec, None)])[1].parts["workspaces"])
+    assert workspaces[0] - workspaces[1] == 2 * 384 * spec.hidden_size * 2
 
 
 def test_an_fp8_cache_takes_a_quarter_of_float32_and_stays_close(tiny_llama):

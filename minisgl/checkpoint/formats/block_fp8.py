@@ -6,7 +6,9 @@ import torch
 
 from minisgl.checkpoint.formats.block_scaled import BlockScaled
 from minisgl.layers.weight_format import FLOATS, Piece, Read, StoredTensor
+from minisgl_kernels.card import Card
 from minisgl_kernels.gemm.epilogue import Gemm
+from minisgl_kernels.gemm.four_bit import workspace_bytes
 from minisgl_kernels.gemm.quantised import FP8, Quantised, quantise
 from minisgl_kernels.selection import Kernels
 
@@ -24,6 +26,10 @@ class BlockFp8(BlockScaled):
 
     def scratch_bytes(self, tensors: Quantised) -> int:
         return tensors.values.shape[1]  # a token's inputs, in FP8
+
+    def workspace_bytes(self, tensors: Quantised, dtype: torch.dtype, card: Card) -> int:
+        n, k = tensors.values.shape
+        return 0 if card.has_fp8 else workspace_bytes(n, k, dtype)
 
     def gemm(self, kernels: Kernels) -> Gemm:
         return kernels.fp8_linear

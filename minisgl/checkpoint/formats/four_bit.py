@@ -12,6 +12,7 @@ from torch import Tensor
 from minisgl.core.cdiv import cdiv
 from minisgl.core.quantisation import Scheme
 from minisgl.layers.weight_format import Piece, Read, WeightFormat, fused_shape
+from minisgl_kernels.card import Card
 from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.gemm.four_bit import FourBit, Kind
@@ -77,7 +78,7 @@ class FourBitFormat(WeightFormat[FourBit]):
     def nbytes(self, tensors: FourBit) -> int:
         return tensors.nbytes
 
-    def workspace_bytes(self, tensors: FourBit, dtype: torch.dtype) -> int:
+    def workspace_bytes(self, tensors: FourBit, dtype: torch.dtype, card: Card) -> int:
         return four_bit.workspace_bytes(tensors.n, tensors.k, dtype)
 
     def split(self, tensors: FourBit, sizes: list[int]) -> Sequence[FourBit]:
