@@ -84,7 +84,8 @@ def pack(twin, packers):
         module = name.removesuffix(".weight")
         packer = next((one for pattern, one in packers.items() if re.match(pattern, module)), None)
         if packer and weight.dim() == 2:
-            tensors, floats[name] = packer(weight.float())
+            tensors, widened = packer(weight.float())
+            floats[name] = widened.contiguous()
             stored |= {f"{module}.{key}": tensor.contiguous() for key, tensor in tensors.items()}
         else:
             stored[name] = weight

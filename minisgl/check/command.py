@@ -12,9 +12,9 @@ from minisgl.checkpoint.formats.block_scaled import BlockScaled
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl_kernels.card import card_of
 
 AGREES, DISAGREES, NO_REFERENCE = 0, 1, 2
-_FIRST_WITH_FP8 = (8, 9)  # older cards multiply FP8 weights by 16-bit inputs
 
 
 def run_check(config: Config) -> int:
@@ -30,7 +30,8 @@ def run_check(config: Config) -> int:
         print("Sample: {!r} goes on {!r}".format(*served.sample))
         print(f"NO REFERENCE, which is no pass. transformers can't run this checkpoint: {reason}")
         return NO_REFERENCE
-    faults = _compare(config, checkpoint, served, reference)
+    rounds_to_fp8 = _rounds_to_fp8(checkpoint, served.chosen_flags["device"], gpus)
+    faults = _compare(config, checkpoint.spec, served, reference, rounds_to_fp8)
     passed = "PASS: agrees with transformers" + (
         ", on weights that we dequantised" if reference.unread_format else ""
     )
@@ -61,9 +62,11 @@ def _print_run(config: Config, spec: ModelSpec, served: Served) -> None:
     )
 
 
-def _compare(config: Config, checkpoint: Checkpoint, served: Served, reference: Reference) -> list[str]:
+def _compare(
+    config: Config, spec: ModelSpec, served: Served, reference: Reference, rounds_to_fp8: bool
+) -> list[str]:
     """Print the table, and return the measures that are beyond their limits."""
-    dtype, fp8_rounding = served.chosen_flags["dtype"], _rounds_to_fp8(checkpoint, served)
+    dtype = served.chosen_flags["dtype"]
     exact, own = reference.scores, reference.own
     ours = torch.tensor([logprob for one in (served.text, *served.replies) for logprob in one.logprobs])
     note = "" if reference.dtype == "float32" else ", since float32 does not fit in memory"
@@ -79,7 +82,7 @@ def _compare(config: Config, checkpoint: Checkpoint, served: Served, reference: 
     for part, rows in (("text", slice(count)), ("replies", slice(count, None))):
         errors = measure(ours, exact, 0, rows)
         own_errors = measure(own.logprobs, exact, 1, rows) if own else None
-        limits = choose_limits(config, checkpoint.spec, dtype, fp8_rounding, own_errors)
+        limits = choose_limits(config, spec, dtype, rounds_to_fp8, own_errors)
         _print_row(f"{part.capitalize()}, {len(ours[rows])} tokens scored")
         _print_errors("  minisgl", errors, limits.mean, ours[rows])
         if own and own_errors:
@@ -91,14 +94,12 @@ def _compare(config: Config, checkpoint: Checkpoint, served: Served, reference: 
     return faults
 
 
-def _rounds_to_fp8(checkpoint: Checkpoint, served: Served) -> bool:
+def _rounds_to_fp8(checkpoint: Checkpoint, device: str, gpus: list[int]) -> bool:
     """Whether we round to FP8 what the reference does not: the weights as they load, or a GEMM's inputs."""
-    quantisation, device = checkpoint.spec.quantisation, served.chosen_flags["device"]
+    quantisation = checkpoint.spec.quantisation
     if not quantisation or quantisation.on_load:
         return bool(quantisation)
-    if device == "cpu" or (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() < _FIRST_WITH_FP8
-    ):
+    if device == "cpu" or (gpus and not card_of(torch.device("cuda", gpus[0])).has_fp8):
         return False
     formats = quantised_matrices(WeightFiles(checkpoint)).values()
     return any(isinstance(format, BlockScaled) for format in formats)

@@ -191,6 +191,8 @@ def _ask_to_dequantise(quantisation: dict[str, Any], checkpoint: Checkpoint, ser
         group, *others = quantisation["config_groups"].values()
         if others:
             raise NoReference("it would read every layer by one of the config's groups")
+        if checkpoint.spec.has_experts:
+            raise NoReference("it can't be relied on to widen this format's experts")
         if served_dtype != "bfloat16":
             raise NoReference("it may round the weights to bfloat16")
         group["input_activations"] = None

@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -19,11 +20,14 @@ from minisgl import cli
 from minisgl.check import command, reference, served
 from minisgl.check.verdict import Errors, Limits
 from minisgl.check.workload import ON_GPU, sample_text
+from minisgl.checkpoint.checkpoint import open_checkpoint
+from minisgl.config import Config
 from minisgl.layers.rope import Rope
 from minisgl.models.decoder import Decoder
 from minisgl.scheduler.shared_prefixes import MIN_SAVED_TOKENS
 from minisgl.worker.worker import Worker
 from tests.checkpoints import GLM, MINIMAX, edit_json, edit_tensors, stacked_experts, write_checkpoint
+from tests.float_packers import compressed, modelopt, modelopt_mixed
 from tests.quantising import quantise_checkpoint
 
 SHORT = "--max-seq-len-override 48"
@@ -234,6 +238,35 @@ def test_a_format_that_transformers_lacks_is_dequantised_for_it(check, tmp_path,
     assert mean_errors(report, "limit") == [0.001, 0.001]
     spoil_logits(monkeypatch, lambda logits: logits.mul_(1.1))
     assert check(folder, f"{SHORT} --dtype float32 --device cpu")[0] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "pack", "dtype", "read_by_us"),
+    [
+        ("qwen3_5_moe", modelopt_mixed, "float32", True),
+        ("qwen3_5_moe", partial(compressed, preset="MXFP4"), "float32", True),
+        ("qwen2", partial(modelopt, algorithm="FP8"), "bfloat16", True),
+        ("qwen2", partial(compressed, preset="NVFP4"), "float32", True),
+        ("qwen2", partial(compressed, preset="NVFP4"), "bfloat16", False),
+        ("qwen2", partial(compressed, preset="FP8_DYNAMIC"), "bfloat16", False),
+    ],
+)
+def test_float_formats_pass_and_the_report_says_who_read_them(
+    check, tmp_path, family, pack, dtype, read_by_us
+):
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64} if "moe" in family else {}
+    folder = pack(write_checkpoint(tmp_path / "twin", family, **sizes))
+    status, report = check(folder, f"{SHORT} --dtype {dtype} --device cpu")
+    assert status == 0 and max(mean_errors(report)) < {"float32": 1e-4, "bfloat16": 0.07}[dtype]
+    assert (UNCHECKED in report) == read_by_us
+
+
+@pytest.mark.parametrize(("preset", "rounds"), [("NVFP4", False), ("FP8_DYNAMIC", True)])
+def test_only_fp8_layers_on_a_gpu_widen_the_limits(own_copy, preset, rounds):
+    checkpoint = open_checkpoint(Config(str(compressed(own_copy, preset))))
+    assert command._rounds_to_fp8(checkpoint, "cuda", []) == rounds
+    assert not command._rounds_to_fp8(checkpoint, "cpu", [])
 
 
 def test_tensors_that_transformers_would_make_up_are_no_pass(check, own_copy, monkeypatch):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -322,3 +323,21 @@ def test_of_another_tokenizer_no_weights_come(hub, sharded, tmp_path, source):
         assert list(takewhile(lambda line: line != "end\n", hub.client.stdout)) == [f"{model}\n"]
     assert "tokenizer.json" in hub.sent and not any(name.endswith(".safetensors") for name in hub.sent)
     assert hub.requests == []
+
+
+@pytest.mark.slow
+@each_source
+def test_modelopts_file_is_heeded_before_any_weights_come(hub, source):
+    edit_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
+    hub.publish(hub.folder)
+    assert "quant_algo 'W4A8_AWQ'" in fetch(hub, source)
+    assert "hf_quant_config.json" in hub.sent and not any(name.endswith(".safetensors") for name in hub.sent)
+
+
+@pytest.mark.slow
+def test_a_dry_run_fetches_modelopts_file_though_the_config_is_cached(hub):
+    edit_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
+    cache_config = f"import huggingface_hub as hub; hub.hf_hub_download({MODEL!r}, 'config.json')"
+    run = partial(subprocess.run, cwd=ROOT, env=os.environ | hub.env, capture_output=True, text=True)
+    run([sys.executable, "-c", cache_config], check=True)
+    assert "quant_algo 'W4A8_AWQ'" in run([sys.executable, "-m", "minisgl", MODEL, "--dry-run"]).stderr
