@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from minisgl.layers.weights import weights_of, write_weight
+from minisgl_kernels.gemm import four_bit, quantised
 from tests.checkpoints import GLM, MINIMAX, edit_json, write_checkpoint
 
 _STAY_FLOATS = ("embed_tokens", "lm_head", "gate.", "weights_proj", "in_proj_a", "in_proj_b", "visual")
@@ -74,6 +75,11 @@ def write_quantised_models(root):
         )
         for family, (method, sizes, skip) in models.items()
     }
+
+
+def as_floats(matrix):
+    module = four_bit if isinstance(matrix, four_bit.FourBit) else quantised
+    return module.dequantise(matrix, torch.float32)
 
 
 def held_pieces(model):

@@ -14,6 +14,7 @@ from minisgl.checkpoint.formats.prepacked import cpu_floats
 from minisgl.checkpoint.loader import fill_at_random, load_weights
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
+from minisgl.core.quantisation import Scheme
 from minisgl.distributed.group import Group
 from minisgl.layers.linear import Linear
 from minisgl.layers.weight_format import FLOATS, Piece
@@ -25,14 +26,14 @@ from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 from minisgl_kernels.selection import choose_kernels
 from tests.checkpoints import write_checkpoint
-from tests.quantising import held_pieces
+from tests.quantising import as_floats, held_pieces
 
 CPU = torch.device("cpu")
 FORMATS = {
     "floats": lambda: FLOATS,
     "prepacked": lambda: cpu_floats(torch.float32),
     "fp8": lambda: BlockFp8((32, 64)),
-    "int4": lambda: w4afp8.Int4((1, 128)),
+    "int4": lambda: w4afp8.SignedInt4(Scheme("w4afp8", (1, 128))),
 }
 
 
@@ -48,7 +49,7 @@ def test_every_format_runs_the_whole_epilogue(name, invariant):
 
     def fill(piece, format, into):
         format.randomise(into, 0, 0.1, generator)
-        floats.append(dequantise(into, torch.float32))
+        floats.append(as_floats(into))
 
     write_weight(matrix, fill)
     inputs, gain, residual = (

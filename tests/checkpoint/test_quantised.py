@@ -15,9 +15,10 @@ from minisgl.worker import sizes
 from minisgl.worker.device import choose_runtime
 from minisgl.worker.model_setup import plan_models
 from minisgl_kernels.card import describe
+from minisgl_kernels.gemm.four_bit import Kind
 from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise
 from tests.checkpoints import GLM, edit_json, write_checkpoint
-from tests.quantising import block_fp8, held_pieces, write_quantised_models
+from tests.quantising import as_floats, block_fp8, held_pieces, write_quantised_models
 from tests.reference import errors_against_float32, random_prompts, run_and_record
 
 PROMPTS = random_prompts([40, 3])
@@ -55,9 +56,9 @@ def test_each_rank_keeps_its_share_quantised_also_where_it_cuts_a_block(models, 
     for group in (Group(rank, size) for rank in range(size)):
         expected, held = held_as_on_a_gpu(twin, group), held_as_on_a_gpu(folder, group)
         for piece, part in held.items():
-            assert torch.equal(dequantise(part, torch.float32), expected[piece])
+            assert torch.equal(as_floats(part), expected[piece])
             if ".experts." in piece.name:
-                assert part.values.dtype == (torch.int8 if name == "glm_moe_dsa" else FP8)
+                assert part.kind is Kind.INT4 if name == "glm_moe_dsa" else part.values.dtype == FP8
             elif "o_proj" in piece.name:
                 assert part.values.dtype == FP8
 

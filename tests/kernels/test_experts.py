@@ -8,12 +8,17 @@ from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
 from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
+from minisgl_kernels.gemm import four_bit
+from minisgl_kernels.gemm.four_bit import Kind
 from minisgl_kernels.gemm.quantised import dequantise, quantise
 from minisgl_kernels.moe import fp8_grouped_gemm_triton, weight_tiles_triton
 from minisgl_kernels.moe.experts import invariant_run_experts, run_experts
 from minisgl_kernels.moe.routing import route
 from minisgl_kernels.selection import choose_kernels
 from tests.kernels.twins import assert_close, twins
+
+HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+SLOW = [] if torch.cuda.is_available() else [pytest.mark.slow]  # in the interpreter
 
 
 @pytest.mark.parametrize("renormalise", [True, False])
@@ -58,9 +63,12 @@ def test_run_experts(dtype, tokens, skew):
     check(dtype, tokens, experts=6, per_token=3, hidden_size=128, width=37, skew=skew)
 
 
-def test_an_invariant_token_has_the_same_bits_alone_as_among_others(dtype):
+@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=SLOW)])
+def test_an_invariant_token_has_the_same_bits_alone_as_among_others(dtype, packed):
     hidden = torch.randn(5, 256, dtype=dtype)
     stacks = torch.randn(4, 256, 256, dtype=dtype) / 16, torch.randn(4, 256, 128, dtype=dtype) / 16
+    if packed:
+        stacks = [four_bit_stack(*stack.shape, dtype, Kind.INT4, 128) for stack in stacks]
     choices, weights = twins(route)[0](torch.randn(5, 4), 2, True)
     together, alone = torch.zeros_like(hidden), torch.zeros_like(hidden[3:4])
     triton = twins(invariant_run_experts)[1]
@@ -110,13 +118,14 @@ def test_fp8_rounds_the_inputs_of_more_than_one_token(tokens, make):
     assert (actual - expected).norm() < 0.015 * expected.norm()
 
 
-def check_stacks(dtype, tokens, gate_up, down, experts, hidden_size, kernel=run_experts):
+def check_stacks(dtype, tokens, gate_up, down, experts, hidden_size):
     hidden, norm = torch.randn(tokens, hidden_size, dtype=dtype), Norm(torch.rand(hidden_size) + 0.5, 1e-6)
-    routing = route(torch.randn(tokens, experts), 2, True)
+    routing = route(torch.randn(tokens, experts), min(3, experts), True)
     actual = torch.randn_like(hidden) / 20
     expected = actual.to(torch.float32, copy=True)
-    run_experts(hidden.float(), gate_up, down, *routing, expected, norm)
-    twins(kernel)[1](hidden, gate_up, down, *routing, actual, norm)
+    wide = (stack.float() if torch.is_tensor(stack) else stack for stack in (gate_up, down))
+    run_experts(hidden.float(), *wide, *routing, expected, norm)
+    twins(run_experts)[1](hidden, gate_up, down, *routing, actual, norm)
     assert_close(actual, expected)
 
 
@@ -127,6 +136,65 @@ def test_a_card_without_fp8_widens_the_weights_from_bytes(monkeypatch, dtype, to
         monkeypatch.setattr(module, "card_of", lambda _: ampere)
     down = quantise(torch.randn(6 * block, block) / 8, block, block).unflatten(0, (2, -1))
     check_stacks(dtype, tokens, channel_fp8(2, 2 * block, 3 * block), down, 2, 3 * block)
+
+
+def four_bit_stack(experts, n, k, dtype, kind, group, has_zeros=False):
+    """Every group has a scale and a zero of its own, and every row a factor."""
+    stack, shape = (
+        four_bit.allocate(kind, experts * n, k, group, None, dtype, has_zeros),
+        (experts * n, k // group),
+    )
+    sizes = torch.rand(shape) + 0.2
+    scales = {Kind.NVFP4: 100 * sizes, Kind.MXFP4: torch.randint(120, 123, shape)}.get(
+        kind, sizes * k**-0.5 / 4
+    )
+    zeros = torch.randint(5, 11, shape) if has_zeros else None
+    factors = (torch.rand(experts * n) + 0.5) * k**-0.5 / 200
+    four_bit.fill(stack, torch.randint(16, (experts * n, k), dtype=torch.uint8), scales, zeros, factors)
+    return stack.stack(experts)
+
+
+FOUR_BITS = {  # hidden size, width, and the stacks' format
+    "integers by 64 with zeros": (192, 64, (Kind.INT4, 64, True)),
+    "integers by 32": (32, 96, (Kind.INT4, 32)),
+    "nvfp4": (160, 32, (Kind.NVFP4, 16)),
+    "mxfp4": (32, 32, (Kind.MXFP4, 32)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        *((name, 5) for name in FOUR_BITS),
+        ("integers by 64 with zeros", 1),
+        *(pytest.param(name, 1, marks=SLOW) for name in ("integers by 32", "nvfp4", "mxfp4")),
+        pytest.param("integers by 64 with zeros", 40, marks=SLOW),
+    ],
+)
+def test_four_bit_experts(name, tokens):
+    hidden_size, width, format = FOUR_BITS[name]
+    gate_up = four_bit_stack(4, 2 * width, hidden_size, HALF, *format)
+    check_stacks(HALF, tokens, gate_up, four_bit_stack(4, hidden_size, width, HALF, *format), 4, hidden_size)
+
+
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=SLOW), 3])
+def test_the_two_projections_may_differ_in_format(dtype, tokens):
+    gate_up, down = (
+        four_bit_stack(2, 2 * 21, 64, dtype, Kind.INT4, 64),
+        torch.randn(2, 64, 21, dtype=dtype) / 5,
+    )
+    check_stacks(dtype, tokens, gate_up, down, 2, 64)
+    down = four_bit_stack(2, 21, 64, dtype, Kind.INT4, 64)
+    check_stacks(dtype, tokens, torch.randn(2, 128, 21, dtype=dtype) / 5, down, 2, 21)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
+@pytest.mark.parametrize("tokens", [1, 16, 1100])
+def test_real_sizes_in_four_bits(tokens):
+    gate_up, down = (
+        four_bit_stack(128, *size, HALF, Kind.INT4, 128, True) for size in [(1536, 2048), (2048, 768)]
+    )
+    check_stacks(HALF, tokens, gate_up, down, 128, 2048)
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["torch", "fused"])

@@ -6,7 +6,7 @@ from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.linear import linear
-from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise, quantise
+from minisgl_kernels.gemm.quantised import FP8, dequantise, quantise
 from minisgl_kernels.moe.experts import run_experts
 from tests.kernels.twins import assert_close, twins
 
@@ -124,19 +124,13 @@ def test_cublas_gets_a_scale_for_each_row_and_each_channel():
     assert_close(fp8_by_cublas(inputs, norm, weight), fp8_linear(rounded, weight, None, Epilogue()))
 
 
-def random_int4(n, k, group_n, group_k):
-    values = torch.randint(-128, 128, (n, k // 2), dtype=torch.int8)
-    return Quantised(values, torch.rand(n // group_n, k // group_k) * k**-0.5 / 2, group_n, group_k)
-
-
-@pytest.mark.parametrize(("make", "group_n"), [(random_fp8, 32), (random_int4, 1)])
 @pytest.mark.parametrize(
     ("tokens", "group_k"), [(1, 32), (2, 64), (20, 32), *[(3, 128), (900, 128)] * ON_GPU]
 )
-def test_quantised_experts(dtype, make, group_n, tokens, group_k):
+def test_quantised_experts(dtype, tokens, group_k):
     experts, hidden_size, width = (16, 1024, 384) if group_k == 128 else (3, 128, 64)
-    gate_up = make(experts * 2 * width, hidden_size, group_n, group_k).unflatten(0, (experts, -1))
-    down = make(experts * hidden_size, width, group_n, group_k).unflatten(0, (experts, -1))
+    gate_up = random_fp8(experts * 2 * width, hidden_size, 32, group_k).unflatten(0, (experts, -1))
+    down = random_fp8(experts * hidden_size, width, 32, group_k).unflatten(0, (experts, -1))
     hidden, weights = torch.randn(tokens, hidden_size, dtype=dtype), torch.rand(tokens, 2)
     choices = torch.rand(tokens, experts).topk(2).indices.int()
     actual, expected = torch.zeros_like(hidden), torch.zeros_like(hidden).float()

@@ -38,7 +38,7 @@ def _dp4(first: tl.tensor, second: tl.tensor, codes: tl.tensor, acc: tl.tensor) 
 
 
 @triton.jit
-def _columns(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+def split_four(tile: tl.tensor) -> tuple[tl.tensor, ...]:
     """Split [rows, threads, 4] into four of [rows, threads]."""
     even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], 2, 2)))
     first, third = tl.split(even)
@@ -67,11 +67,11 @@ def _round_pairs(low: tl.tensor, high: tl.tensor, factor: tl.tensor) -> tuple[tl
     low = (low * factor + 12582912.0).to(tl.int32, bitcast=True)
     high = (high * factor + 12582912.0).to(tl.int32, bitcast=True)
     even, odd = tl.split(tl.reshape(low & 0xFFFF | high << 16, (1, low.shape[1], 4, 2)))
-    return _columns(even) + _columns(odd)
+    return split_four(even) + split_four(odd)
 
 
 @triton.jit
-def _read_block(
+def read_block(
     codes: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
@@ -89,6 +89,33 @@ def _read_block(
     at = rows[:, None] * table_width(K, GROUP, False) + groups[None, :]
     # Loaded flat, the scales are spread over the threads as the codes are.
     return words, tl.reshape(tl.load(table + tl.reshape(at, (at.numel,))), at.shape)
+
+
+@triton.jit
+def multiply_block(
+    words: tl.tensor, scale: tl.tensor, x: tl.tuple, HAS_ZEROS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Return each thread's sums [rows, threads] of a `read_block` times four planes of float32 inputs."""
+    THREADS: tl.constexpr = scale.shape[1]
+    largest = tl.full((1, THREADS), 1e-30, tl.float32)
+    for plane in tl.static_range(4):
+        largest = tl.maximum(largest, tl.max(tl.abs(x[plane]), 2))
+    factor = (32760.0 / largest)[:, :, None]
+    low_pairs, high_pairs = _round_pairs(x[0], x[2], factor), _round_pairs(x[1], x[3], factor)
+    columns = split_four(tl.reshape(words, (scale.shape[0], THREADS, 4)))
+    low, high = tl.zeros(scale.shape, tl.int32), tl.zeros(scale.shape, tl.int32)
+    total, ones = tl.zeros((1, THREADS), tl.int32), tl.full((1, THREADS), 0x01010101, tl.int32)
+    for i in tl.static_range(4):
+        low = _dp4(low_pairs[i], low_pairs[4 + i], columns[i] & 0x0F0F0F0F, low)
+        high = _dp4(high_pairs[i], high_pairs[4 + i], columns[i] & ~0x0F0F0F0F, high)
+        total = _dp4(low_pairs[i], low_pairs[4 + i], ones, total)
+        total = _dp4(high_pairs[i], high_pairs[4 + i], ones, total)
+    zero = 8.0
+    if HAS_ZEROS:
+        zero = (scale >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+        scale = scale.to(tl.int16).to(dtype, bitcast=True)
+    centred = (low + (high >> 4)).to(tl.float32) - zero * total.to(tl.float32)
+    return centred * (scale.to(tl.float32) * (largest * (1 / 32760.0)))
 
 
 @triton.jit
@@ -118,7 +145,7 @@ def _one_int4_row(
         table += first * table_width(K, GROUP, HAS_ZEROS)
     else:
         rows = weight_rows(tl.program_id(0), N, GATED, BLOCK_N)
-    ahead = _read_block(codes, table, rows, 0, K, GROUP, HAS_ZEROS, THREADS)
+    ahead = read_block(codes, table, rows, 0, K, GROUP, HAS_ZEROS, THREADS)
     if PREFETCH and BLOCKS > 1:
         prefetch_weights(codes, table, rows, THREADS * 32, K, GROUP, HAS_ZEROS, K - THREADS * 32)
     if norm is not None:
@@ -129,34 +156,17 @@ def _one_int4_row(
         words, scale = ahead
         planes = _read_planes(inputs, block, K, THREADS)
         if block + 1 < BLOCKS:
-            ahead = _read_block(codes, table, rows, block + 1, K, GROUP, HAS_ZEROS, THREADS)
+            ahead = read_block(codes, table, rows, block + 1, K, GROUP, HAS_ZEROS, THREADS)
         x = ()
-        largest = tl.full((1, THREADS), 1e-30, tl.float32)
         for plane in tl.static_range(4):
             wide = planes[plane].to(tl.float32)
             if norm is not None:
                 squares += tl.sum(wide * wide, 2)
                 wide *= gains[plane].to(tl.float32)
-            largest = tl.maximum(largest, tl.max(tl.abs(wide), 2))
             x += (wide,)
         if norm is not None and block + 1 < BLOCKS:
             gains = _read_planes(norm, block + 1, K, THREADS)
-        factor = (32760.0 / largest)[:, :, None]
-        low_pairs, high_pairs = _round_pairs(x[0], x[2], factor), _round_pairs(x[1], x[3], factor)
-        columns = _columns(tl.reshape(words, (BLOCK_N, THREADS, 4)))
-        low, high = tl.zeros(acc.shape, tl.int32), tl.zeros(acc.shape, tl.int32)
-        total, ones = tl.zeros((1, THREADS), tl.int32), tl.full((1, THREADS), 0x01010101, tl.int32)
-        for i in tl.static_range(4):
-            low = _dp4(low_pairs[i], low_pairs[4 + i], columns[i] & 0x0F0F0F0F, low)
-            high = _dp4(high_pairs[i], high_pairs[4 + i], columns[i] & ~0x0F0F0F0F, high)
-            total = _dp4(low_pairs[i], low_pairs[4 + i], ones, total)
-            total = _dp4(high_pairs[i], high_pairs[4 + i], ones, total)
-        zero = 8.0
-        if HAS_ZEROS:
-            zero = (scale >> 16).to(tl.int16).to(table.dtype.element_ty, bitcast=True).to(tl.float32)
-            scale = scale.to(tl.int16).to(table.dtype.element_ty, bitcast=True)
-        centred = (low + (high >> 4)).to(tl.float32) - zero * total.to(tl.float32)
-        acc += centred * (scale.to(tl.float32) * (largest * (1 / 32760.0)))
+        acc += multiply_block(words, scale, x, HAS_ZEROS, table.dtype.element_ty)
     sums = tl.sum(acc, 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)

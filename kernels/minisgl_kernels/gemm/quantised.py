@@ -1,4 +1,4 @@
-"""Matrices in 8 or 4 bits: quantising and dequantising them."""
+"""Matrices in FP8: quantising and dequantising them."""
 
 from typing import NamedTuple
 
@@ -14,19 +14,15 @@ SMALLEST_KERNEL_GROUP = 32  # the tensor cores multiply this many 8-bit numbers 
 class Quantised(NamedTuple):
     """A matrix [N, K], or a stack of them. Each block of `group_n` x `group_k` numbers shares a scale."""
 
-    values: Tensor  # FP8; or int8 that holds two signed 4-bit numbers, the even column in the low half
+    values: Tensor  # FP8
     scales: Tensor  # float32, to multiply by
     group_n: int
     group_k: int
 
     @property
-    def is_packed(self) -> bool:
-        return self.values.dtype == torch.int8
-
-    @property
     def by_channel(self) -> bool:
         """Whether each output has one scale for all its inputs. Then `group_k` need not be a power of two."""
-        return self.group_n == 1 and self.group_k == self.values.shape[-1] and not self.is_packed
+        return self.group_n == 1 and self.group_k == self.values.shape[-1]
 
     def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "Quantised":
         return self._replace(
@@ -37,12 +33,9 @@ class Quantised(NamedTuple):
 def dequantise(matrix: Tensor | Quantised, dtype: torch.dtype) -> Tensor:
     if not isinstance(matrix, Quantised):
         return matrix
-    values = matrix.values
-    if matrix.is_packed:
-        values = torch.stack([values << 4 >> 4, values >> 4], -1).flatten(-2)
-    n, k = values.shape[-2:]
+    n, k = matrix.values.shape[-2:]
     scales = matrix.scales.repeat_interleave(matrix.group_n, -2).repeat_interleave(matrix.group_k, -1)
-    return (values.float() * scales[..., :n, :k]).to(dtype)
+    return (matrix.values.float() * scales[..., :n, :k]).to(dtype)
 
 
 def dequantised_gemm(inputs: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:

@@ -22,6 +22,9 @@ class GemvTiling(NamedTuple):
 
 
 INVARIANT_TILING = GroupedTiling(64, 128, 64, stages=3)
+INVARIANT_FOUR_BIT_TILING = GroupedTiling(64, 128, 128, stages=3)
+FLOAT32_FOUR_BIT_TILING = GroupedTiling(16, 32, 128, stages=2)
+_MOST_GEMV_THREADS = 512
 _FEW_PAIRS = 12  # for each expert: up to here reading its weights is the bound, and then arithmetic
 _MANY_PAIRS = 192  # for each expert: from here on, little of a large tile is padding
 _GATED_BYTES = 256  # of weights, that a thread of the first GEMV holds in registers
@@ -45,6 +48,17 @@ def fp8_tiling(pairs: int, experts: int, gated: bool) -> GroupedTiling:
     return GroupedTiling(64, 128, 128, stages=3, registers=168)
 
 
+def four_bit_tiling(pairs: int, experts: int, large: bool) -> GroupedTiling:
+    """Choose tiles for 4-bit weights. Each tile widens them anew, so it should take all an expert has."""
+    if pairs <= 8 * experts:
+        return GroupedTiling(16, 64, 256, stages=3)
+    if pairs <= 24 * experts:
+        return GroupedTiling(32, 128, 128, stages=3)
+    if large and pairs > 64 * experts:
+        return GroupedTiling(128, 128, 128, stages=4, warps=8)
+    return INVARIANT_FOUR_BIT_TILING
+
+
 @functools.cache
 def gemv_tiling(rows: int, k: int, item_bytes: int, gated: bool) -> GemvTiling | None:
     """Choose tiles for one token, each of whose outputs needs `rows` whole rows of weights, if they fit."""
@@ -59,3 +73,18 @@ def gemv_tiling(rows: int, k: int, item_bytes: int, gated: bool) -> GemvTiling |
         warps = min(8, max(1, block_k * item_bytes // 512))
         outputs = (_DOWN_BYTES * 32 * warps - rows * block_k * 2) // row_bytes
     return GemvTiling(1 << (min(8, max(1, outputs)).bit_length() - 1), warps)
+
+
+def threads_for(k: int) -> int:
+    """Count the threads that take a row of 4-bit weights in a GEMV, 32 weights each."""
+    return max(4, 1 << (k // 32 - 1).bit_length())
+
+
+@functools.cache
+def four_bit_gemv_tiling(per_token: int, k: int, as_integers: bool, gated: bool) -> GemvTiling | None:
+    """Choose tiles for one token and 4-bit weights, if a program has the threads for an output's rows."""
+    threads = threads_for(k) << (0 if gated else (per_token - 1).bit_length())
+    if threads > _MOST_GEMV_THREADS:
+        return None
+    rows = 16 if as_integers else 4  # widened weights take four times the registers
+    return GemvTiling(rows // 2 if gated else rows, max(1, threads // 32))

@@ -1,6 +1,5 @@
 """Fused MoE with no host sync: grids are sized for the worst routing, and spare programs leave at once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,8 +8,12 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.elementwise.norm_triton import rms_norm
+from minisgl_kernels.gemm.four_bit import FourBit
+from minisgl_kernels.gemm.four_bit_gemv_triton import gemv_takes
+from minisgl_kernels.moe import experts_tiling as rules
 from minisgl_kernels.moe.experts import Stack, values_of
-from minisgl_kernels.moe.experts_tiling import INVARIANT_TILING, fp8_tiling, gemv_tiling, widening_tiling
+from minisgl_kernels.moe.four_bit_grouped_gemm_triton import four_bit_grouped_gemm
+from minisgl_kernels.moe.four_bit_one_token_triton import four_bit_down_gemv, four_bit_gate_up_gemv
 from minisgl_kernels.moe.fp8_grouped_gemm_triton import fp8_grouped_gemm, suits_fp8
 from minisgl_kernels.moe.grouped_gemm_triton import grouped_gemm
 from minisgl_kernels.moe.grouping_triton import Groups, group_pairs
@@ -28,15 +31,22 @@ def run_experts(
     norm: Norm | None = None,
     accumulate: bool = True,
 ) -> None:
-    first, second = values_of(gate_up), values_of(down)
-    if len(hidden) == 1 and torch.int8 not in (first.dtype, second.dtype):
-        widen = gemv_tiling(2, first.shape[2], first.element_size(), True)
-        narrow = gemv_tiling(choices.shape[1], second.shape[2], second.element_size(), False)
-        if widen and narrow:
-            widened = gate_up_gemv(hidden, norm, gate_up, choices, widen)
-            down_gemv(widened, down, choices, weights, out, accumulate, narrow)
+    if len(hidden) == 1:
+        first, second = (
+            _gemv_tiling(hidden, gate_up, choices, True),
+            _gemv_tiling(hidden, down, choices, False),
+        )
+        if first and second:
+            if isinstance(gate_up, FourBit):
+                widened = four_bit_gate_up_gemv(hidden, norm, gate_up, choices, first)
+            else:
+                widened = gate_up_gemv(hidden, norm, gate_up, choices, first)
+            if isinstance(down, FourBit):
+                four_bit_down_gemv(widened, down, choices, weights, out, accumulate, second)
+            else:
+                down_gemv(widened, down, choices, weights, out, accumulate, second)
             return
-    groups = group_pairs(choices, len(first))
+    groups = group_pairs(choices, len(values_of(gate_up)))
     widened = _multiply(rms_norm(hidden, *norm) if norm else hidden, gate_up, groups, gated=True)
     combine(_multiply(widened, down, groups, gated=False), weights, out, accumulate)
 
@@ -53,19 +63,32 @@ def invariant_run_experts(
 ) -> None:
     groups = group_pairs(choices, len(values_of(gate_up)))
     hidden = rms_norm(hidden, *norm) if norm else hidden
-    widened = grouped_gemm(hidden, gate_up, groups, True, INVARIANT_TILING)
-    combine(grouped_gemm(widened, down, groups, False, INVARIANT_TILING), weights, out, accumulate)
+    widened = _invariant_multiply(hidden, gate_up, groups, gated=True)
+    combine(_invariant_multiply(widened, down, groups, gated=False), weights, out, accumulate)
+
+
+def _gemv_tiling(hidden: Tensor, stack: Stack, choices: Tensor, gated: bool) -> rules.GemvTiling | None:
+    if isinstance(stack, FourBit):
+        return rules.four_bit_gemv_tiling(choices.shape[1], stack.k, gemv_takes(stack, hidden), gated)
+    values = values_of(stack)
+    return rules.gemv_tiling(2 if gated else choices.shape[1], values.shape[2], values.element_size(), gated)
 
 
 def _multiply(inputs: Tensor, stack: Stack, groups: Groups, gated: bool) -> Tensor:
+    sizes, large = (groups.pairs, groups.experts), card_of(inputs.device).has_large_tiles
+    if isinstance(stack, FourBit):
+        return four_bit_grouped_gemm(inputs, stack, groups, gated, rules.four_bit_tiling(*sizes, large))
     if groups.tokens > 1 and suits_fp8(stack):
-        return fp8_grouped_gemm(inputs, stack, groups, gated, fp8_tiling(groups.pairs, groups.experts, gated))
+        return fp8_grouped_gemm(inputs, stack, groups, gated, rules.fp8_tiling(*sizes, gated))
     # A scale's partial sums would not fit the registers beside a large tile's totals.
-    large = (
-        isinstance(stack, Tensor) and inputs.element_size() == 2 and card_of(inputs.device).has_large_tiles
-    )
-    tiling = widening_tiling(groups.pairs, groups.experts, gated, large)
-    return grouped_gemm(inputs, stack, groups, gated, tiling)
+    large &= isinstance(stack, Tensor) and inputs.element_size() == 2
+    return grouped_gemm(inputs, stack, groups, gated, rules.widening_tiling(*sizes, gated, large))
+
+
+def _invariant_multiply(inputs: Tensor, stack: Stack, groups: Groups, gated: bool) -> Tensor:
+    if isinstance(stack, FourBit):
+        return four_bit_grouped_gemm(inputs, stack, groups, gated, rules.INVARIANT_FOUR_BIT_TILING)
+    return grouped_gemm(inputs, stack, groups, gated, rules.INVARIANT_TILING)
 
 
 @triton.jit

@@ -80,7 +80,7 @@ def _fp8_grouped_gemm(
 
 def suits_fp8(stack: Stack) -> TypeGuard[Quantised]:
     """Whether the card multiplies FP8, and a stack is whole blocks of it, scaled by block or by channel."""
-    if not isinstance(stack, Quantised) or stack.is_packed or not card_of(stack.values.device).has_fp8:
+    if not isinstance(stack, Quantised) or not card_of(stack.values.device).has_fp8:
         return False
     if stack.by_channel:
         return stack.values.shape[1] % _GROUP == stack.group_k % _GROUP == 0

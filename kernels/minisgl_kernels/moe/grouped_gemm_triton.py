@@ -10,7 +10,7 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
 from minisgl_kernels.gemm.quantised import Quantised
-from minisgl_kernels.moe.experts import Stack, values_of
+from minisgl_kernels.moe.experts import values_of
 from minisgl_kernels.moe.experts_tiling import GroupedTiling
 from minisgl_kernels.moe.grouping_triton import Groups, find_pairs
 from minisgl_kernels.moe.weight_tiles_triton import load_scales, load_tile, stack_arguments
@@ -85,7 +85,9 @@ def _grouped_gemm(
     tl.store(out + pairs[:, None] * N + columns[None, :], acc, real[:, None] & (columns < N)[None, :])
 
 
-def grouped_gemm(inputs: Tensor, stack: Stack, groups: Groups, gated: bool, tiling: GroupedTiling) -> Tensor:
+def grouped_gemm(
+    inputs: Tensor, stack: Tensor | Quantised, groups: Groups, gated: bool, tiling: GroupedTiling
+) -> Tensor:
     """Multiply each pair's input by its expert's matrix. `inputs` has a row for each token, or each pair."""
     halves = 2 if gated else 1
     n, block_n = values_of(stack).shape[1] // halves, tiling.block_n // halves

@@ -11,7 +11,8 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
-from minisgl_kernels.moe.experts import Stack, values_of
+from minisgl_kernels.gemm.quantised import Quantised
+from minisgl_kernels.moe.experts import values_of
 from minisgl_kernels.moe.experts_tiling import GemvTiling
 from minisgl_kernels.moe.weight_tiles_triton import load_scales, load_tile, stack_arguments
 from minisgl_kernels.pdl_triton import wait_for_inputs
@@ -122,7 +123,7 @@ def _down_gemv(
 
 
 def gate_up_gemv(
-    hidden: Tensor, norm: Norm | None, stack: Stack, choices: Tensor, tiling: GemvTiling
+    hidden: Tensor, norm: Norm | None, stack: Tensor | Quantised, choices: Tensor, tiling: GemvTiling
 ) -> Tensor:
     """Turn one token [1, hidden] into its experts' SwiGLU outputs [per_token, width]."""
     per_token, n, k = choices.shape[1], values_of(stack).shape[1] // 2, hidden.shape[1]
@@ -138,7 +139,7 @@ def gate_up_gemv(
 
 def down_gemv(
     inputs: Tensor,
-    stack: Stack,
+    stack: Tensor | Quantised,
     choices: Tensor,
     weights: Tensor,
     out: Tensor,

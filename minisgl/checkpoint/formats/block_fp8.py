@@ -9,14 +9,12 @@ from minisgl.layers.weight_format import FLOATS, Piece, Read, StoredTensor
 from minisgl_kernels.card import Card
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.gemm.four_bit import workspace_bytes
-from minisgl_kernels.gemm.quantised import FP8, Quantised, quantise
+from minisgl_kernels.gemm.quantised import Quantised, quantise
 from minisgl_kernels.selection import Kernels
 
 
 @dataclass(frozen=True)
 class BlockFp8(BlockScaled):
-    dtype, per_byte = FP8, 1
-
     def stored_tensors(self, piece: Piece) -> list[StoredTensor]:
         return [StoredTensor(piece.name, ("F8_E4M3",), piece.shape, "FP8"), self.stored_scales(piece)]
 

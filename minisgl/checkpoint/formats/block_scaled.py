@@ -1,9 +1,8 @@
-"""What formats have in common if they store small numbers, and a scale for each block of them."""
+"""Sharding and loading of FP8 numbers with a scale for each block of them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,15 +10,13 @@ from torch import Tensor
 from minisgl.core.cdiv import cdiv
 from minisgl.core.quantisation import BY_CHANNEL, BY_TENSOR, WHOLE
 from minisgl.layers.weight_format import FLOAT_TYPES, Piece, Read, StoredTensor, WeightFormat, fused_shape
-from minisgl_kernels.gemm.quantised import SMALLEST_KERNEL_GROUP, Quantised, dequantise
+from minisgl_kernels.gemm.quantised import FP8, SMALLEST_KERNEL_GROUP, Quantised, dequantise
 
 
 @dataclass(frozen=True)
 class BlockScaled(WeightFormat[Quantised]):
     block: tuple[int, int]  # how many numbers share a scale, along N and along K
     scale_suffix: str = "_scale_inv"  # of the scales' name; they multiply, whatever it is
-    dtype: ClassVar[torch.dtype]
-    per_byte: ClassVar[int]  # numbers, packed along K
 
     def stored_block(self, piece: Piece) -> tuple[int, int]:
         """The block's size in numbers, with `WHOLE` spelled out."""
@@ -34,7 +31,7 @@ class BlockScaled(WeightFormat[Quantised]):
 
     def allocate(self, pieces: Sequence[Piece], dtype: torch.dtype, device: torch.device) -> Quantised:
         (n, k), (group_n, group_k) = fused_shape(pieces), self._shard_block(pieces)
-        values = torch.empty(n, k // self.per_byte, dtype=self.dtype, device=device)
+        values = torch.empty(n, k, dtype=FP8, device=device)
         scales = torch.empty(n // group_n, k // group_k, dtype=torch.float32, device=device)
         return Quantised(values, scales, group_n, group_k)
 
@@ -56,7 +53,7 @@ class BlockScaled(WeightFormat[Quantised]):
 
     def load(self, piece: Piece, read: Read, into: Quantised) -> None:
         stored, n, k = self._read_around(piece, read, into.values.device)
-        into.values.copy_(stored.values[n, k.start // self.per_byte : k.stop // self.per_byte])
+        into.values.copy_(stored.values[n, k])
         # Where a shard cuts through the stored blocks, ours are smaller, and repeat a scale.
         blocks_n = torch.arange(n.start, n.stop, into.group_n) // stored.group_n
         blocks_k = torch.arange(k.start, k.stop, into.group_k) // stored.group_k

@@ -23,7 +23,7 @@ FORMATS: Mapping[str, Callable[[Scheme], WeightFormat[Any]]] = MappingProxyType(
         "scaled_fp8": lambda scheme: block_fp8.BlockFp8(scheme.block, "_scale"),
         "block_fp8": lambda scheme: block_fp8.BlockFp8(scheme.block),
         "online_fp8": lambda scheme: block_fp8.OnlineFp8(scheme.block),
-        "w4afp8": lambda scheme: w4afp8.Int4(scheme.block),
+        "w4afp8": w4afp8.SignedInt4,
     }
 )
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
