@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.formats import w4afp8
+from minisgl.checkpoint.formats import awq, w4afp8
 from minisgl.checkpoint.formats.block_fp8 import BlockFp8
 from minisgl.checkpoint.formats.prepacked import cpu_floats
 from minisgl.checkpoint.loader import fill_at_random, load_weights
@@ -107,4 +107,4 @@ def test_a_tied_head_takes_memory_only_where_it_is_prepacked(tied):
 
 def test_the_manual_shows_a_whole_format():
     manual = Path(__file__).parents[2] / "docs" / "extending.md"
-    assert Path(w4afp8.__file__).read_text(encoding="utf-8") in manual.read_text(encoding="utf-8")
+    assert Path(awq.__file__).read_text(encoding="utf-8") in manual.read_text(encoding="utf-8")

@@ -101,10 +101,8 @@ class FourBitFormat(WeightFormat[FourBit]):
     def randomise(self, into: FourBit, mean: float, std: float, generator: torch.Generator) -> None:
         into.codes.random_(-(2**15), 2**15, generator=generator)
         scale = std / _CODE_STD[self.kind]
-        if self.kind is Kind.INT4:  # or the weights' mean would be half a step below 0
-            for shift in range(0, 16, 4):
-                is_lowest = (into.codes >> shift & 15) == 0
-                into.codes.bitwise_or_(is_lowest.to(torch.int16) << shift + 3)
+        if self.kind is Kind.INT4:
+            into.codes.bitwise_or_(0x1111)  # odd codes average 8, so the weights average 0
         if into.zeros is not None:
             into.zeros.fill_(8)
         if into.factors is not None:
@@ -128,12 +126,13 @@ class FourBitFormat(WeightFormat[FourBit]):
         part = Part(slice(top, rows.stop), slice(first, end), divided(slice(first, end), size))
         stored = self.read_part(piece, part, lambda *where: read(*where).to(device))
         wanted = slice(rows.start - top, rows.stop - top)
-        codes, groups = stored.codes[wanted], slice(None)
+        codes = stored.codes[wanted]
+        groups: slice | Tensor = slice(None)
         if codes.shape[1] != into.k:
             codes = F.pad(codes, (0, into.k - codes.shape[1]))
         if into.group != size or end > piece.shape[1]:  # our groups are smaller, and repeat a scale
             columns = torch.arange(first, end, into.group, device=device).clamp(max=piece.shape[1] - 1)
-            groups = columns // size - part.groups.start  # type: ignore[assignment]
+            groups = columns // size - part.groups.start
         zeros = None if stored.zeros is None else stored.zeros[wanted, groups]
         four_bit.fill(into, codes, stored.scales[wanted, groups], zeros, stored.factors)
 
