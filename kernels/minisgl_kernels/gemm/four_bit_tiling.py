@@ -1,4 +1,4 @@
-"""Tile sizes for a GEMM with a 4-bit weight."""
+"""Tile sizes for a GEMM with a 4-bit weight. The rules come from instruction counts, not from timings."""
 
 import functools
 from typing import NamedTuple
@@ -11,6 +11,7 @@ class GemvTiling(NamedTuple):
     block_n: int  # rows of the weight; a gated GEMM has two for each output
     warps: int  # each takes 1024 along K at a time
     prefetch: bool = False  # fetch the rest of the rows into L2 before the inputs are there
+    lookahead: int = 0  # fetch into L2 the rows of the program that is this many later
     registers: int | None = None  # a limit for each thread, so that more programs fit on a multiprocessor
 
 
@@ -22,7 +23,7 @@ class Tiling(NamedTuple):
     warps: int = 4
     split_warps: bool = False  # split-K among a program's warps, which rules out Hopper's own instruction
     split_programs: int = 1  # split-K among programs, whose sums a second kernel adds up
-    prefetch_k: int = 4096  # how much of the weight is fetched, along K, before the inputs are there
+    prefetch_k: int = 2048  # how much of the weight is fetched, along K, before the inputs are there
     tma: bool = False  # Hopper's TMA fetches the inputs
 
 
@@ -43,10 +44,11 @@ def gemv_tiling(n: int, k: int, card: Card) -> GemvTiling:
 
 @functools.cache
 def choose_tiling(m: int, n: int, k: int, card: Card) -> Tiling:
+    m = min(256, 1 << (m - 1).bit_length())  # sizes that the warm-up reaches
     if m <= 16 and n < 64 * card.multiprocessors and k >= 512:
         return Tiling(16, 32, 512, 4 if card.has_large_tiles else 3, split_warps=True)
     if m <= 16:
-        return Tiling(16, 64, 256, 4)
+        return Tiling(16, 64, 256, 4, prefetch_k=1024)
     if m <= 64 or not card.has_large_tiles:
         tiling, wanted = Tiling(32 if m <= 32 else 64, 64, 128, 4, tma=card.has_large_tiles), 2
     else:
