@@ -137,8 +137,8 @@ def fill(
     if into.zeros is not None:
         _repeat_into(into.zeros, torch.tensor([8]) if zeros is None else zeros)
     if into.factors is not None:
-        factors = torch.as_tensor(1.0 if factors is None else factors)
-        into.factors.copy_(factors.reshape(into.factors.shape if factors.numel() > 1 else ()))
+        given = torch.as_tensor(1.0 if factors is None else factors)
+        into.factors.copy_(given.reshape(into.factors.shape if given.numel() > 1 else ()))
 
 
 def _repeat_into(into: Tensor, values: Tensor) -> None:

@@ -56,7 +56,7 @@ def _read_planes(
     planes = ()
     for plane in tl.static_range(4):
         numbers = tl.load(vector + at + 16 * plane, words < K // 4, other=0.0)
-        planes += (tl.reshape(numbers, (1, THREADS, 8)),)
+        planes += (tl.reshape(numbers, (1, THREADS, 8)),)  # type: ignore[assignment]
     return planes
 
 
@@ -168,7 +168,7 @@ def _one_int4_row(
             if norm is not None:
                 squares += tl.sum(wide * wide, 2)
                 wide *= gains[plane].to(tl.float32)
-            x += (wide,)
+            x += (wide,)  # type: ignore[assignment]
         if norm is not None and block + 1 < BLOCKS:
             gains = _read_planes(norm, block + 1, K, THREADS)
         acc += multiply_block(words, scale, x, HAS_ZEROS, table.dtype.element_ty)
