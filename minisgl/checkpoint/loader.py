@@ -46,15 +46,16 @@ def check_weights(model: Decoder, files: WeightFiles) -> None:
             used.add(tensor.name)
             if tensor.accepts and files.dtype_of(tensor.name) and not tensor.accepts(files.read(tensor.name)):
                 raise StartupError(f"{files.stored_name(tensor.name)} must hold {tensor.described}")
-    files.release()
     if not model.embedding.group.rank:  # only the first rank holds every bias
         _check_leftovers({files.stored_name(name) for name in used}, files)
+    files.release()
 
 
 def _check_leftovers(used: set[str], files: WeightFiles) -> None:
     """Refuse an unused tensor of a module that we load. Warn of whole modules that we don't expect."""
     modules = {name.rpartition(".")[0] for name in used if name.endswith(_WEIGHTS)}
     unused = sorted(name for name in files.headers.keys() - used if name.rpartition(".")[2] not in _NEEDLESS)
+    unused = [name for name in unused if not _is_idle_bias(name, files)]
     for name in unused:
         if name.rpartition(".")[0] in modules:
             raise StartupError(f"{files.paths[name]} has {name}, but the config's network has no use for it")
@@ -66,6 +67,12 @@ def _check_leftovers(used: set[str], files: WeightFiles) -> None:
             unused[0],
             unused[-1],
         )
+
+
+def _is_idle_bias(stored_name: str, files: WeightFiles) -> bool:
+    """Whether this is one of the biases of zeros that AutoGPTQ gives to every layer that it packs."""
+    module, _, end = stored_name.rpartition(".")
+    return end == "bias" and f"{module}.qweight" in files.headers and not files.read_stored(stored_name).any()
 
 
 def report_widened(model: Decoder, runtime: Runtime) -> None:

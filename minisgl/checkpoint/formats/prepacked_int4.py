@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minisgl.checkpoint.formats.four_bit import FourBitFormat, Part, Unpacked
-from minisgl.layers.weight_format import Piece, Read, WeightFormat, fused_shape
+from minisgl.layers.weight_format import Piece, Read, StoredTensor, WeightFormat, fused_shape
 from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Gemm
 from minisgl_kernels.gemm.four_bit import FourBit, Kind
@@ -30,6 +30,9 @@ class _Packed(NamedTuple):
 class PrepackedInt4(FourBitFormat):
     stored: FourBitFormat
 
+    def stored_tensors(self, piece: Piece) -> list[StoredTensor]:
+        return self.stored.stored_tensors(piece)
+
     def read_part(self, piece: Piece, part: Part, read: Read) -> Unpacked:
         return self.stored.read_part(piece, part, read)
 
@@ -49,7 +52,9 @@ class PrepackedInt4(FourBitFormat):
         if isinstance(tensors, FourBit):
             return tensors
         has_zeros = not self.scheme.symmetric
-        return four_bit.allocate(self.kind, *tensors[2:], "cpu", torch.bfloat16, has_zeros)
+        return four_bit.allocate(
+            self.kind, tensors.n, tensors.k, tensors.group, "cpu", torch.bfloat16, has_zeros
+        )
 
     def gemm(self, kernels: Kernels) -> Gemm:
         return partial(kernels.unfused, _int4_gemm)
