@@ -19,7 +19,7 @@ from minisgl.layers.weights import weight_bytes
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
 from minisgl_kernels.gemm import four_bit, quantised
-from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint
 from tests.float_packers import PROJECTIONS, by_modelopt, compressed, modelopt, modelopt_mixed, plain_fp8
 from tests.quantising import held_pieces
 from tests.ranks import on_ranks
@@ -184,6 +184,13 @@ def test_a_missing_or_misshapen_tensor_is_refused(packed, tmp_path, name, tensor
 
     edit_tensors(folder := shutil.copytree(packed(name, "dense")[1], tmp_path / "model"), spoil)
     with pytest.raises(StartupError, match=message.format(f"{UP}.{tensor}")):
+        LLM(folder, **SMALL)
+
+
+def test_quantised_experts_in_a_stack_are_refused(packed, tmp_path):
+    folder = shutil.copytree(packed("fp8_channel", "moe")[1], tmp_path / "model")
+    edit_tensors(folder, stacked_experts)
+    with pytest.raises(StartupError, match=r"lacks the tensor .*experts\.0\.gate_proj\.weight_scale"):
         LLM(folder, **SMALL)
 
 
