@@ -86,5 +86,6 @@ def four_bit_gemv_tiling(per_token: int, k: int, as_integers: bool, gated: bool)
     threads = threads_for(k) << (0 if gated else (per_token - 1).bit_length())
     if threads > _MOST_GEMV_THREADS:
         return None
-    rows = 16 if as_integers else 4  # widened weights take four times the registers
+    # Widened weights take four times the registers, of which the largest program's threads have half.
+    rows = 16 if as_integers else 4 if threads < _MOST_GEMV_THREADS else 2
     return GemvTiling(rows // 2 if gated else rows, max(1, threads // 32))
