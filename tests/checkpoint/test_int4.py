@@ -286,6 +286,7 @@ def copy(tmp_path):
     [
         ({}, {"g_idx": torch.arange(128) % 2}, "g_idx must hold groups without act order"),
         ({"checkpoint_format": "gptq_v2"}, {}, "qzeros must hold symmetric zero points"),
+        ({}, {"bias": torch.ones(384)}, "bias, but the config's network has no use"),
         ({}, {"scales": None}, f"lacks the tensor {UP}.scales"),
         ({"group_size": 32}, {}, r"qzeros .* shape \[4, 48\]"),
         ({"quant_method": "awq"}, {}, "qweight .* AWQ's codes"),
@@ -297,6 +298,13 @@ def test_gptq_tensors_that_contradict_the_config_are_refused(moe, copy, settings
     edit_json(folder / "config.json", quantization_config=settings_of("gptq", 64, True) | settings)
     with pytest.raises(StartupError, match=message):
         built(folder)
+
+
+def test_older_gptq_files_may_have_biases_of_zeros_and_no_g_idx(moe, copy):
+    edit_tensors(folder := copy(moe[0]), lambda tensors: as_gptq(tensors, bias=torch.zeros(384), g_idx=None))
+    edit_json(folder / "config.json", quantization_config=settings_of("gptq", 64, True))
+    (up,) = (part for piece, part in held_pieces(built(folder)).items() if piece.module == UP)
+    assert (up == -1).all()  # codes of 7, less zero points of 8
 
 
 @pytest.mark.parametrize(
