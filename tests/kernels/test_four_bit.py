@@ -132,6 +132,13 @@ def test_one_rows_outlier_costs_the_other_groups_no_precision():
     assert_close(gemv(inputs, weight, None, Epilogue(), GemvTiling(8, 1)), inputs.float() @ floats.T)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_one_rows_nan_reaches_every_output():
+    weight, inputs = random_weight(8, 256, *FORMATS["awq"])[0], torch.randn(1, 256, dtype=HALF)
+    inputs[0, 77] = torch.nan
+    assert twins(four_bit_linear)[1](inputs, weight, None, Epilogue()).isnan().all()
+
+
 @pytest.mark.parametrize("n", [40, 300])
 def test_many_rows_widen_the_weight_in_slices(n, monkeypatch):
     from minisgl_kernels.gemm.four_bit_triton import by_cublas

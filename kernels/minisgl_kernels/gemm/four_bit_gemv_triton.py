@@ -165,14 +165,14 @@ def _one_int4_row(
         x = ()
         for plane in tl.static_range(4):
             wide = planes[plane].to(tl.float32)
+            squares += tl.sum(wide * wide, 2)
             if norm is not None:
-                squares += tl.sum(wide * wide, 2)
                 wide *= gains[plane].to(tl.float32)
             x += (wide,)  # type: ignore[assignment]
         if norm is not None and block + 1 < BLOCKS:
             gains = _read_planes(norm, block + 1, K, THREADS)
         acc += multiply_block(words, scale, x, HAS_ZEROS, table.dtype.element_ty)
-    sums = tl.sum(acc, 1)
+    sums = tl.sum(acc + 0.0 * squares, 1)  # rounding to integers would lose an input's NaN
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
     store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
