@@ -31,7 +31,7 @@ CHANGED = "has changed since minisgl started"
 def built(folder, group=None):
     checkpoint = open_checkpoint(Config(str(folder)))
     runtime = Runtime(torch.device("cpu"), torch.float32, group or Group())
-    return Decoder(checkpoint.spec, runtime), WeightFiles(checkpoint), None
+    return Decoder(checkpoint.spec, runtime), WeightFiles(checkpoint)
 
 
 def add_tensors(folder, *names, shard="model.safetensors", size=1):
@@ -82,13 +82,13 @@ def test_whole_modules_are_left_out_with_a_warning_and_needless_tensors_without(
 def test_a_file_is_not_opened_for_each_expert_nor_kept_mapped(
     tmp_path, monkeypatch, elements_per_entry, openings
 ):
-    model, files, _ = built(write_checkpoint(tmp_path, "qwen3_moe", **MOE))
+    model, files = built(write_checkpoint(tmp_path, "qwen3_moe", **MOE))
     opened = []
     monkeypatch.setattr(weight_files, "_ELEMENTS_PER_ENTRY", elements_per_entry)
     monkeypatch.setattr(
         weight_files, "safe_open", lambda *given: opened.append(given) or safetensors.safe_open(*given)
     )
-    loader.load_weights(model, files, None)
+    loader.load_weights(model, files)
     assert len(files.headers) == 101
     assert len(opened) in openings
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
