@@ -8,7 +8,7 @@ from minisgl.check.served import Served, run_served
 from minisgl.check.verdict import Errors, choose_limits, measure, perplexity
 from minisgl.check.workload import ON_CPU, ON_GPU
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.formats.block_scaled import BlockScaled
+from minisgl.checkpoint.formats.block_fp8 import BlockFp8
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint, ModelSpec
@@ -102,7 +102,7 @@ def _rounds_to_fp8(checkpoint: Checkpoint, device: str, gpus: list[int]) -> bool
     if device == "cpu" or (gpus and not card_of(torch.device("cuda", gpus[0])).has_fp8):
         return False
     formats = quantised_matrices(WeightFiles(checkpoint)).values()
-    return any(isinstance(format, BlockScaled) for format in formats)
+    return any(isinstance(format, BlockFp8) for format in formats)
 
 
 def _print_errors(label: str, errors: Errors, tie: float, logprobs: torch.Tensor) -> None:
