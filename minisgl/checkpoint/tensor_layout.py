@@ -27,7 +27,7 @@ def wrapper_renames(names: Collection[str]) -> tuple[tuple[str, str], ...]:
     if not embeddings:
         return ()
     renames = [("model.", min(embeddings, key=len).removesuffix(_EMBEDDING))]
-    if "language_model.lm_head.weight" in names:
+    if any(name.startswith("language_model.lm_head.") for name in names):  # a quantised one has no `weight`
         renames.append(("lm_head", "language_model.lm_head"))
     return tuple(renames)
 

@@ -8,6 +8,7 @@ import torch
 from minisgl import StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.loader import check_weights, load_weights
+from minisgl.checkpoint.tensor_layout import wrapper_renames
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.layers.weights import Runtime
@@ -82,3 +83,8 @@ def test_a_norm_of_one_plus_its_weight_keeps_a_small_weight_in_bfloat16(folder):
     small = torch.full((64,), 2**-10, dtype=torch.bfloat16)
     edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": small})
     assert loaded(folder).norm.weight.tolist() == [1 + 2**-10] * 64
+
+
+def test_a_wrapped_head_is_found_when_it_is_quantised():
+    names = ["language_model.model.embed_tokens.weight", "language_model.lm_head.weight_packed"]
+    assert ("lm_head", "language_model.lm_head") in wrapper_renames(names)
