@@ -61,7 +61,7 @@ class Config:
         "the checkpoint's by default; fp8 also quantises as it loads",
         choices=(
             *("fp8", "w4afp8", "w8a8_fp8", "awq", "gptq", "moe_wna16", "compressed-tensors", "mxfp4"),
-            *("modelopt", "modelopt_fp4", "modelopt_fp8"),
+            *("modelopt", "modelopt_fp4", "modelopt_fp8", "auto-round"),
         ),
     )
     config_format: str = _flag(

@@ -199,7 +199,9 @@ _VALUES: Mapping[str, Mapping[str, Any]] = {
     "max_seq_len_override": {"auto -1": None},
     "max_prefill_length": {"-1": _CHUNKED},
     "quantization": {
-        "none": None,
+        "none unquant": None,
+        "fbgemm-fp8": "fp8",
+        "inc": "auto-round",
         "awq-marlin auto-awq": "awq",
         "gptq-marlin auto-gptq": "gptq",
         "modelopt-mixed": "modelopt",

@@ -187,6 +187,15 @@ def test_a_missing_or_misshapen_tensor_is_refused(packed, tmp_path, name, tensor
         LLM(folder, **SMALL)
 
 
+def test_fbgemm_fp8_is_fp8_by_channel(packed, tmp_path):
+    twin, folder = packed("plain_fp8_channel", "dense")
+    settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    edit_json(
+        (folder := shutil.copytree(folder, tmp_path / "model")) / "config.json", quantization_config=settings
+    )
+    assert_equals_twin(twin, folder)
+
+
 def test_quantised_experts_in_a_stack_are_refused(packed, tmp_path):
     folder = shutil.copytree(packed("fp8_channel", "moe")[1], tmp_path / "model")
     edit_tensors(folder, stacked_experts)

@@ -41,6 +41,8 @@ FAMILIES = {
     "qwen3_moe": WIDE | EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_5_moe": WIDE | EXPERTS | {"shared_expert_intermediate_size": 128},
 }
+UP = "model.layers.0.mlp.up_proj"
+ONLY_EXPERTS = {"modules_in_block_to_quantize": [["mlp.experts.0.up_proj"], ["mlp.experts.0.down_proj"]]}
 slow = pytest.mark.slow
 
 
@@ -204,6 +206,10 @@ def test_dummy_weights_take_the_same_memory_and_are_centred(moe):
             assert 0.8 < floats.std() < 1.2
 
 
+def by_auto_round(packing="auto_round:auto_gptq", **changes):
+    return {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 128} | changes
+
+
 def configured(format, weights=None, activations=None, **changes):
     settings = settings_of(format, 128, True) | changes
     if format == W4A16:
@@ -227,6 +233,12 @@ def configured(format, weights=None, activations=None, **changes):
         (configured("gptq", is_marlin_format=True), "is_marlin_format"),
         (configured("gptq", dynamic={".*down_proj": {"bits": 8}}), "bits 8"),
         (configured("gptq", dynamic={"-:(": {}}), "bad value"),
+        (by_auto_round(extra_config={"lm_head": {"bits": 8}}), "bits 8"),
+        (by_auto_round(act_bits=8), "act_bits 8"),
+        (by_auto_round(data_type="nv_fp"), "data_type 'nv_fp'"),
+        (by_auto_round("auto_round:fp8", group_size=[128, 128]), "packing_format 'auto_round:fp8'"),
+        (by_auto_round(rotation_config={"block_size": 32}), "rotation_config"),
+        ("awq", "must be an object"),
         (configured(W4A16, {"num_bits": 8}), "int8"),
         (configured(W4A16, {"actorder": "group"}), "act order"),
         (configured(W4A16, activations={"num_bits": 8, "type": "int"}), "int8 input_activations"),
@@ -252,14 +264,21 @@ def test_settings_that_we_cannot_run_are_refused_by_name(settings, message):
         (configured("gptq", lm_head=True), "lm_head", (1, 128)),
         (configured("gptq", dynamic={"+:.*up_": {"group_size": 32}}), "model.layers.0.mlp.up_proj", (1, 32)),
         (configured("gptq", dynamic={"-:.*up_": {}}), "model.layers.0.mlp.up_proj", None),
+        (configured("awq", dynamic={".*up_": {"group_size": 32}}), UP, (1, 32)),
+        (configured("gptq", **ONLY_EXPERTS), "model.layers.3.mlp.experts.17.up_proj", (1, 128)),
+        (configured("gptq", **ONLY_EXPERTS), UP, None),
+        (configured("gptq", **ONLY_EXPERTS, lm_head=True), "lm_head", (1, 128)),
+        (by_auto_round(), "lm_head", None),
+        (by_auto_round(extra_config={"lm_head": {"bits": 4, "group_size": 32}}), "lm_head", (1, 32)),
+        (by_auto_round(extra_config={UP: {"bits": 16, "data_type": "fp"}}), UP, None),
+        (by_auto_round(extra_config={"model.layers.0.mlp.up": {"bits": 16}}), UP, (1, 128)),
+        (by_auto_round(extra_config={"mlp.*": {"group_size": 64}}), UP, (1, 64)),
+        (by_auto_round(extra_config={"mlp.*": {"group_size": 64}, UP: {"group_size": 32}}), UP, (1, 32)),
     ],
 )
 def test_a_config_says_which_scheme_a_module_has(settings, module, block):
     scheme = quantisation_of({"quantization_config": settings}).scheme_of(module)
     assert (scheme and scheme.block) == block
-
-
-UP = "model.layers.0.mlp.up_proj"
 
 
 def as_gptq(tensors, **changes):
@@ -308,6 +327,23 @@ def test_older_gptq_files_may_have_biases_of_zeros_and_no_g_idx(moe, copy):
 
 
 @pytest.mark.parametrize(
+    ("settings", "weight"),
+    [
+        (settings_of("gptq", 64, False), 7),  # a zero point of 0, less 1, wraps round
+        (settings_of("gptq_v2", 64, False), -8),
+        (by_auto_round(group_size=64, sym=False), 7),
+        (by_auto_round("auto_round", group_size=64, sym=False), -8),
+    ],
+)
+def test_a_stored_zero_point_of_15_is_0_in_gptqs_first_version(moe, copy, settings, weight):
+    fifteens = torch.full((2, 48), -1, dtype=torch.int32)
+    edit_tensors(folder := copy(moe[0]), lambda tensors: as_gptq(tensors, qzeros=fifteens))
+    edit_json(folder / "config.json", quantization_config=settings)
+    (up,) = (part for piece, part in held_pieces(built(folder)).items() if piece.module == UP)
+    assert (up == weight).all()
+
+
+@pytest.mark.parametrize(
     ("symmetric", "change", "message"),
     [
         (False, {"weight_scale": None}, f"lacks the tensor {UP}.weight_scale"),
@@ -333,6 +369,7 @@ def test_w4a16_tensors_that_contradict_the_config_are_refused(moe, copy, symmetr
         ("quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "awq_marlin", "awq"),
         ("quantize_config.json", {"bits": 4, "group_size": 64, "desc_act": False}, "gptq_marlin", "gptq"),
         ("quantize_config.json", {"bits": 4, "group_size": 64, "format": "gptq_v2"}, "moe_wna16", "gptq_v2"),
+        ("quantize_config.json", by_auto_round("auto_round:auto_awq", group_size=64), "inc", "awq"),
     ],
 )
 def test_older_folders_and_other_servers_names_are_understood(moe, copy, file, settings, flag, format):
@@ -346,12 +383,15 @@ def test_older_folders_and_other_servers_names_are_understood(moe, copy, file, s
 
 
 @slow
-def test_smollm2_in_awq_answers_sensibly(tmp_path):
+@pytest.mark.parametrize(
+    ("format", "sym"), [("auto_awq", False), ("auto_round", False), ("auto_round", True)]
+)
+def test_smollm2_as_auto_round_saves_it_answers_sensibly(tmp_path, format, sym):
     auto_round = pytest.importorskip("auto_round")
     quantiser = auto_round.AutoRound(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", group_size=32, sym=False, iters=0, disable_opt_rtn=True
+        "HuggingFaceTB/SmolLM2-135M-Instruct", group_size=32, sym=sym, iters=0, disable_opt_rtn=True
     )
-    quantiser.quantize_and_save(str(tmp_path), format="auto_awq")
+    quantiser.quantize_and_save(str(tmp_path), format=format)
     with LLM(next(tmp_path.rglob("config.json")).parent, num_pages=512) as llm:
         (answer,) = llm.generate(["The capital of France is"], SamplingParams(0.0, max_tokens=8))
     assert "Paris" in answer["text"]

@@ -13,7 +13,7 @@ from minisgl.layers.weight_format import FLOAT_TYPES, Piece, Read, StoredTensor
 
 @dataclass(frozen=True)
 class Gptq(FourBitFormat):
-    zero_offset: int = 0  # version 1 stores each zero point less 1
+    zero_offset: int = 0  # version 1 stores each zero point less 1, and so 0 as 15
 
     def stored_tensors(self, piece: Piece) -> list[StoredTensor]:
         (n, k), groups, module = piece.shape, self.group_count(piece), piece.module
@@ -37,7 +37,7 @@ class Gptq(FourBitFormat):
         if self.scheme.symmetric:
             return stored
         zeros = read(f"{piece.module}.qzeros", (part.groups, divided(part.rows, PER_WORD)))
-        return stored._replace(zeros=nibbles(zeros).T + self.zero_offset)
+        return stored._replace(zeros=(nibbles(zeros).T + self.zero_offset) % 16)
 
     def _are_symmetric(self, zeros: Tensor) -> bool:
         return bool((zeros.view(torch.uint8) == 0x11 * (8 - self.zero_offset)).all())

@@ -3,7 +3,7 @@
 import msgspec
 
 from minisgl.core.quantisation import Quantisation, Scheme
-from minisgl.models.quantisation_configs.settings import Settings, integer_block, require, unconverted
+from minisgl.models.quantisation_configs.settings import Settings, by_module, dynamic, integer_block, require
 
 
 class _Awq(msgspec.Struct):
@@ -15,6 +15,10 @@ class _Awq(msgspec.Struct):
 
 
 def awq(settings: Settings) -> Quantisation:
+    return by_module("awq", settings, _scheme, dynamic(settings))
+
+
+def _scheme(settings: Settings) -> Scheme:
     older = {
         new: settings[old]
         for old, new in [("w_bit", "bits"), ("q_group_size", "group_size")]
@@ -27,5 +31,4 @@ def awq(settings: Settings) -> Quantisation:
     if given.backend == "llm-awq":  # it packs in another order
         require("backend", given.backend, "autoawq")
     # Files have zero points even with `zero_point: false`.
-    scheme = Scheme("awq", integer_block(given.group_size), symmetric=False)
-    return Quantisation("awq", scheme, ignore=unconverted(settings))
+    return Scheme("awq", integer_block(given.group_size), symmetric=False)

@@ -1,4 +1,4 @@
-"""`quant_method: fp8`, and `w4afp8`, which is the same but for routed experts in 4-bit integers."""
+"""`quant_method: fp8` or `fbgemm_fp8`, and `w4afp8`, which has its routed experts in 4-bit integers."""
 
 import msgspec
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from minisgl.core import StartupError
-from minisgl.core.quantisation import WHOLE, Quantisation, Scheme, Target
-from minisgl.models.quantisation_configs.settings import Settings, integer_block, require, unconverted
+from minisgl.core.quantisation import WHOLE, Quantisation, Scheme
+from minisgl.models.quantisation_configs.settings import Settings, by_module, dynamic, integer_block, require
 
 
 class _Gptq(msgspec.Struct):
@@ -24,18 +24,7 @@ class _Gptq(msgspec.Struct):
 
 
 def gptq(settings: Settings) -> Quantisation:
-    """`dynamic` maps patterns to the settings that differ for those modules; `-:` leaves them as floats."""
-    dynamic = msgspec.convert(settings.get("dynamic") or {}, dict[str, Settings | None])
-    targets = tuple(
-        Target((pattern.removeprefix("+:"),), _scheme(settings | (changes or {})))
-        for pattern, changes in dynamic.items()
-        if not pattern.startswith("-:")
-    )
-    head, *listed = unconverted(settings)
-    ignore = [*listed, *(pattern[2:] for pattern in dynamic if pattern.startswith("-:"))]
-    return Quantisation(
-        "gptq", _scheme(settings), targets, (*ignore, *[head] * (not settings.get("lm_head")))
-    )
+    return by_module("gptq", settings, _scheme, dynamic(settings))
 
 
 def _scheme(settings: Settings) -> Scheme:
