@@ -59,10 +59,16 @@ def test_biases_that_the_config_denies_are_refused(tmp_path, warnings):
         loader.check_weights(*built(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["pre_quant_scale", "weight_scale"])
-def test_a_scale_that_would_not_be_applied_is_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        ("pre_quant_scale", f"has {LAYER}.mlp.up_proj.pre_quant_scale, but"),
+        ("weight_scale", f"{LAYER}.mlp.up_proj.weight holds floats, and yet has a scale beside it"),
+    ],
+)
+def test_a_scale_that_would_not_be_applied_is_refused(tmp_path, name, error):
     add_tensors(write_checkpoint(tmp_path), f"{LAYER}.mlp.up_proj.{name}")
-    with pytest.raises(StartupError, match=f"has {LAYER}.mlp.up_proj.{name}, but"):
+    with pytest.raises(StartupError, match=error):
         loader.check_weights(*built(tmp_path))
 
 

@@ -1,10 +1,11 @@
 """Compiles the quantised GEMMs' and the experts' kernels for a GPU that need not be here.
 
-`python -m tests.kernels.compile_for_card CAPABILITY` prints each kernel's name and shared memory, as JSON.
+`python -m tests.kernels.compile_for_card CAPABILITY` prints a line of JSON with a summary of each kernel.
 The kernels are called as layers call them, on tensors without memory, so they get that card's own tilings.
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -88,6 +89,13 @@ def call_experts(kernels, row_counts):
             kernels.run_experts(hidden, gate_up, down, choices, weights, hidden, norm)
 
 
+def summary(kernel):
+    """A wgmma whose first operand is in registers must not be left running into the loop's next turn."""
+    ptx = kernel.asm["ptx"]
+    racy = re.search(r"wgmma\.mma_async[^;]*\}, \{", ptx) and re.search(r"wgmma\.wait_group\S* [1-9]", ptx)
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "racy": bool(racy)}
+
+
 def main(capability):
     compiled = compile_only(capability)
     torch.set_default_device("meta")
@@ -96,7 +104,7 @@ def main(capability):
         kernels = choose_kernels(triton=True, fused_moe=True, invariant=invariant)
         call_dense(kernels, row_counts)
         call_experts(kernels, row_counts)
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))
+    print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 
 
 if __name__ == "__main__":

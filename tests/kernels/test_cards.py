@@ -21,5 +21,7 @@ def test_quantised_gemms_and_experts_fit_the_card(capability):
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert {"_one_fp8_row", "_widened_rows", "_grouped_gemm"} <= {name for name, _ in kernels}
-    assert [(name, shared) for name, shared in kernels if shared > SHARED_BYTES[capability]] == []
+    assert {"_one_fp8_row", "_widened_rows", "_grouped_gemm"} <= {kernel["name"] for kernel in kernels}
+    assert [
+        kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability] or kernel["racy"]
+    ] == []

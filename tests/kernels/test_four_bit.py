@@ -103,7 +103,7 @@ def test_widening_rounds_each_weight_about_once(name, dtype):
         ("nvfp4", 1, 20, 96, {"gated": True}),
         ("mxfp4", 5, 37, 544, {"plain": True}),
         ("float32-scales", 20, 37, 160, {}),
-        *[("awq", rows, 4096, 4096, {}) for rows in (1, 16, 60, 250, 1001)] * ON_GPU,
+        *[("awq", rows, 4096, 4096, {}) for rows in (1, 16, 30, 60, 120, 250, 1001)] * ON_GPU,
     ],
 )
 def test_four_bit_gemms(name, rows, n, k, options):

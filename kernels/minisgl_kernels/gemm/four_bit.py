@@ -39,7 +39,7 @@ class FourBit(NamedTuple):
     kind: Kind
     k: int
     group: int
-    has_zeros: bool  # each scale is followed by its zero, from 0 to 16; otherwise an integer's zero is 8
+    has_zeros: bool  # each scale is followed by its zero, from 0 to 15; otherwise an integer's zero is 8
 
     @property
     def n(self) -> int:

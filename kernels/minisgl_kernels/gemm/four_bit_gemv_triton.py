@@ -135,12 +135,9 @@ def _one_int4_row(
     ACCUMULATE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     THREADS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    LOOKAHEAD: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = triton.cdiv(K, THREADS * 32)
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    whole_matrix = codes, table
     if N // OUTPUTS * OUTPUTS == N:  # rows at constant distances need no addresses of their own
         first, rows = tl.program_id(0).to(tl.int64) * OUTPUTS, weight_rows(0, N, GATED, BLOCK_N)
         codes += first * (K // 4)
@@ -148,11 +145,8 @@ def _one_int4_row(
     else:
         rows = weight_rows(tl.program_id(0), N, GATED, BLOCK_N)
     ahead = read_block(codes, table, rows, 0, K, GROUP, HAS_ZEROS, THREADS)
-    if PREFETCH and BLOCKS > 1:
+    if BLOCKS > 1:
         prefetch_weights(codes, table, rows, THREADS * 32, K, GROUP, HAS_ZEROS, K - THREADS * 32)
-    if LOOKAHEAD > 0 and tl.program_id(0) + LOOKAHEAD < tl.num_programs(0):
-        later = weight_rows(tl.program_id(0) + LOOKAHEAD, N, GATED, BLOCK_N)
-        prefetch_weights(whole_matrix[0], whole_matrix[1], later, 0, K, GROUP, HAS_ZEROS, K)
     if norm is not None:
         gains = _read_planes(norm, 0, K, THREADS)
     wait_for_inputs()
@@ -193,9 +187,8 @@ def gemv(
     _one_int4_row[(cdiv(weight.n, tiling.block_n),)](
         *(inputs, weight.codes, weight.table, bias, out, *(norm or (None, 0))),
         *(width, weight.k, weight.group, weight.has_zeros, gated, accumulate),
-        *(tiling.block_n, 32 * tiling.warps, tiling.prefetch, tiling.lookahead),
+        *(tiling.block_n, 32 * tiling.warps),
         num_warps=tiling.warps,
-        maxnreg=tiling.registers,
         launch_pdl=card_of(inputs.device).supports_pdl,
     )
     return out

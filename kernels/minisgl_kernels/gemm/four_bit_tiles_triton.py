@@ -68,6 +68,19 @@ def read_weights(
 
 
 @triton.jit
+def add_product(weights: tl.tensor, inputs: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Return acc + weights @ inputs, for a tile from `read_weights`, and wait until that is computed.
+
+    On Hopper, Triton 3.6 would leave the wgmma running while the next tile is widened into the registers that
+    it still reads. Any use of the sum inside the loop makes it wait.
+    """
+    acc = tl.dot(weights, inputs, acc, input_precision="ieee")
+    if cuda_capability_geq(9, 0):
+        acc = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
+    return acc
+
+
+@triton.jit
 def apply_factors(sums: tl.tensor, factors: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Finish float32 weights from `read_weights`, or sums of their products. `rows` broadcasts to them."""
     if factors is not None:

@@ -1,4 +1,4 @@
-"""Tile sizes for a GEMM with a 4-bit weight. The rules come from instruction counts, not from timings."""
+"""Tile sizes for a GEMM with a 4-bit weight. The rules come from timings on an H200."""
 
 import functools
 from typing import NamedTuple
@@ -10,9 +10,6 @@ from minisgl_kernels.cdiv import cdiv
 class GemvTiling(NamedTuple):
     block_n: int  # rows of the weight; a gated GEMM has two for each output
     warps: int  # each takes 1024 along K at a time
-    prefetch: bool = False  # fetch the rest of the rows into L2 before the inputs are there
-    lookahead: int = 0  # fetch into L2 the rows of the program that is this many later
-    registers: int | None = None  # a limit for each thread, so that more programs fit on a multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -39,20 +36,23 @@ def suits_cublas(m: int) -> bool:
 @functools.cache
 def gemv_tiling(n: int, k: int, card: Card) -> GemvTiling:
     warps = 4 if k % 4096 == 0 else 2 if k % 2048 == 0 else 1
-    return GemvTiling(16 if n * warps >= 128 * card.multiprocessors else 8, warps, prefetch=True)
+    return GemvTiling(16 if n * warps >= 64 * card.multiprocessors else 8, warps)
 
 
 @functools.cache
 def choose_tiling(m: int, n: int, k: int, card: Card) -> Tiling:
-    m = min(256, 1 << (m - 1).bit_length())  # sizes that the warm-up reaches
-    if m <= 16 and n < 64 * card.multiprocessors and k >= 512:
-        return Tiling(16, 32, 512, 4 if card.has_large_tiles else 3, split_warps=True)
+    """Choose tiles of which several fit a multiprocessor, so that one widens while another multiplies."""
+    m, hopper = min(256, 1 << (m - 1).bit_length()), card.has_large_tiles  # sizes that the warm-up reaches
+    if m <= 16 and n <= 32 * card.multiprocessors and k >= 512:
+        return Tiling(16, 32, 512, 4 if hopper else 3, split_warps=True)
     if m <= 16:
-        return Tiling(16, 64, 256, 4, prefetch_k=1024)
-    if m <= 64 or not card.has_large_tiles:
-        tiling, wanted = Tiling(32 if m <= 32 else 64, 64, 128, 4, tma=card.has_large_tiles), 2
+        tiling, per_multiprocessor = Tiling(16, 64, 256, 4, prefetch_k=1024), 3
+    elif not hopper:
+        tiling, per_multiprocessor = Tiling(min(m, 64), 64, 128, 4), 2
+    elif m <= 64:
+        tiling, per_multiprocessor = Tiling(m, 64, 256, 3, tma=True), 3 if m == 32 else 2
     else:
-        tiling, wanted = Tiling(128, 128, 128, 4, warps=8, tma=True), 1
+        tiling, per_multiprocessor = Tiling(128, 64, 128, 3, tma=True), 2
     programs = cdiv(m, tiling.block_m) * cdiv(n, tiling.block_n)
-    splits = min(4, k // 1024, wanted * card.multiprocessors // programs)
+    splits = min(4, k // 1024, per_multiprocessor * card.multiprocessors // programs)
     return tiling._replace(split_programs=4 if splits == 4 else 2 if splits >= 2 else 1)

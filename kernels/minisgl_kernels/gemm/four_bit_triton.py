@@ -16,6 +16,7 @@ from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.four_bit_gemv_triton import gemv, gemv_takes
 from minisgl_kernels.gemm.four_bit_tiles_triton import (
+    add_product,
     apply_factors,
     layout_of,
     prefetch_weights,
@@ -81,7 +82,7 @@ def _four_bit_rows(
         else:
             tile = tl.permute(tl.reshape(tile, (BLOCK_N, SPLIT_WARPS, BLOCK_K // SPLIT_WARPS)), (1, 0, 2))
             x = tl.permute(tl.reshape(x, (BLOCK_M, SPLIT_WARPS, BLOCK_K // SPLIT_WARPS)), (1, 2, 0))
-        acc = tl.dot(tile, x, acc, input_precision="ieee")
+        acc = add_product(tile, x, acc)
     sums = apply_factors(tl.trans(acc if SPLIT_WARPS == 1 else tl.sum(acc, 0)), factors, offs_n[None, :])
     if SPLIT_PROGRAMS == 1:
         store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.gemm.four_bit import FourBit
-from minisgl_kernels.gemm.four_bit_tiles_triton import apply_factors, layout_of, read_weights
+from minisgl_kernels.gemm.four_bit_tiles_triton import add_product, apply_factors, layout_of, read_weights
 from minisgl_kernels.gemm.linear_triton import store_tile, weight_rows
 from minisgl_kernels.moe.experts_tiling import FLOAT32_FOUR_BIT_TILING, GroupedTiling
 from minisgl_kernels.moe.grouping_triton import Groups, find_pairs
@@ -56,7 +56,7 @@ def _four_bit_grouped_gemm(
         inside = real[:, None] if K % BLOCK_K == 0 else real[:, None] & (offs_k < K - first)
         x = tl.load(inputs + first, inside, other=0.0)
         weights = read_weights(codes, table, rows, first, K, KIND, GROUP, HAS_ZEROS, BLOCK_K, x.dtype)
-        acc = tl.dot(weights, tl.trans(x), acc, input_precision="ieee")
+        acc = add_product(weights, tl.trans(x), acc)
     sums = apply_factors(tl.trans(acc), factors, rows[None, :])
     store_tile(sums, None, out + pairs[:, None] * N, block, real[:, None], N, GATED, False)
 
