@@ -118,7 +118,7 @@ def test_float32_inputs():
 def test_split_k_among_programs(name):
     from minisgl_kernels.gemm.four_bit_triton import launch
 
-    tiling = Tiling(32, 64, 128, 3, split_programs=2, tma=True)
+    tiling = Tiling(32, 64, 128, 3, splits=2, tma=True)
     check(lambda *arguments: launch(*arguments, tiling), name, 35, 72, 256, HALF, gated=True)
 
 

@@ -18,8 +18,7 @@ class Tiling(NamedTuple):
     block_k: int  # a multiple of 128
     stages: int
     warps: int = 4
-    split_warps: bool = False  # split-K among a program's warps, which rules out Hopper's own instruction
-    split_programs: int = 1  # split-K among programs, whose sums a second kernel adds up
+    splits: int = 1  # split-K among programs, whose sums a second kernel adds up
     prefetch_k: int = 2048  # how much of the weight is fetched, along K, before the inputs are there
     tma: bool = False  # Hopper's TMA fetches the inputs
 
@@ -43,16 +42,15 @@ def gemv_tiling(n: int, k: int, card: Card) -> GemvTiling:
 def choose_tiling(m: int, n: int, k: int, card: Card) -> Tiling:
     """Choose tiles of which several fit a multiprocessor, so that one widens while another multiplies."""
     m, hopper = min(256, 1 << (m - 1).bit_length()), card.has_large_tiles  # sizes that the warm-up reaches
-    if m <= 16 and n <= 32 * card.multiprocessors and k >= 512:
-        return Tiling(16, 32, 512, 4 if hopper else 3, split_warps=True)
     if m <= 16:
-        tiling, per_multiprocessor = Tiling(16, 64, 256, 4, prefetch_k=1024), 3
+        tiling, per_multiprocessor = Tiling(16, 64, 256, 4), 3
     elif not hopper:
         tiling, per_multiprocessor = Tiling(min(m, 64), 64, 128, 4), 2
     elif m <= 64:
-        tiling, per_multiprocessor = Tiling(m, 64, 256, 3, tma=True), 3 if m == 32 else 2
+        tiling, per_multiprocessor = Tiling(m, 64, 256 if m == 32 else 128, 3), 3
     else:
-        tiling, per_multiprocessor = Tiling(128, 64, 128, 3, tma=True), 2
+        tiling, per_multiprocessor = Tiling(128, 64, 128, 3), 2
     programs = cdiv(m, tiling.block_m) * cdiv(n, tiling.block_n)
-    splits = min(4, k // 1024, per_multiprocessor * card.multiprocessors // programs)
-    return tiling._replace(split_programs=4 if splits == 4 else 2 if splits >= 2 else 1)
+    room = min(k // 1024, per_multiprocessor * card.multiprocessors // programs)
+    splits = 4 if room >= 4 else 2 if room >= 2 else 1
+    return tiling._replace(splits=splits, prefetch_k=1024 if m <= 16 and splits == 1 else 2048, tma=hopper)

@@ -51,23 +51,19 @@ def _four_bit_rows(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    SPLIT_WARPS: tl.constexpr,
-    SPLIT_PROGRAMS: tl.constexpr,
+    SPLITS: tl.constexpr,
     PREFETCH_K: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     """Compute the transposed product, since only the tensor cores' first operand can stay in registers."""
     block, row_block = find_blocks(num_rows, BLOCK_M)
     rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], weight_rows(block, N, GATED, BLOCK_N)
-    STEPS: tl.constexpr = triton.cdiv(K, BLOCK_K) // SPLIT_PROGRAMS
+    STEPS: tl.constexpr = triton.cdiv(K, BLOCK_K) // SPLITS
     start = tl.program_id(1) * STEPS * BLOCK_K
     if PREFETCH_K:
         prefetch_weights(codes, table, offs_n, start, K, GROUP, HAS_ZEROS, min(PREFETCH_K, STEPS * BLOCK_K))
     wait_for_inputs()
-    if SPLIT_WARPS == 1:
-        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    else:
-        acc = tl.zeros((SPLIT_WARPS, BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES):
         first = start + step * BLOCK_K
         if TMA:
@@ -77,18 +73,13 @@ def _four_bit_rows(
             inside = rows < num_rows if K % BLOCK_K == 0 else (rows < num_rows) & (at < K)
             x = tl.load(inputs + rows.to(tl.int64) * K + at, inside, other=0.0)
         tile = read_weights(codes, table, offs_n, first, K, KIND, GROUP, HAS_ZEROS, BLOCK_K, x.dtype)
-        if SPLIT_WARPS == 1:
-            x = tl.trans(x)
-        else:
-            tile = tl.permute(tl.reshape(tile, (BLOCK_N, SPLIT_WARPS, BLOCK_K // SPLIT_WARPS)), (1, 0, 2))
-            x = tl.permute(tl.reshape(x, (BLOCK_M, SPLIT_WARPS, BLOCK_K // SPLIT_WARPS)), (1, 2, 0))
-        acc = add_product(tile, x, acc)
-    sums = apply_factors(tl.trans(acc if SPLIT_WARPS == 1 else tl.sum(acc, 0)), factors, offs_n[None, :])
-    if SPLIT_PROGRAMS == 1:
+        acc = add_product(tile, tl.trans(x), acc)
+    sums = apply_factors(tl.trans(acc), factors, offs_n[None, :])
+    if SPLITS == 1:
         store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
     else:
         WIDTH: tl.constexpr = 2 * N if GATED else N
-        partials += (rows * SPLIT_PROGRAMS + tl.program_id(1)) * WIDTH
+        partials += (rows * SPLITS + tl.program_id(1)) * WIDTH
         store_tile(sums, None, partials, block, rows < num_rows, WIDTH, False, False)
 
 
@@ -166,12 +157,12 @@ def launch(
     inputs = rms_norm(inputs, *norm) if norm else inputs
     width, pdl = n // 2 if gated else n, card_of(inputs.device).supports_pdl
     out = inputs.new_empty(m, width) if out is None else out
-    splits = math.gcd(tiling.split_programs, cdiv(weight.k, tiling.block_k))
+    splits = math.gcd(tiling.splits, cdiv(weight.k, tiling.block_k))
     partials = inputs.new_empty(m, splits, n, dtype=torch.float32) if splits > 1 else None
     source = TensorDescriptor.from_tensor(inputs, [tiling.block_m, tiling.block_k]) if tiling.tma else inputs
     _four_bit_rows[cdiv(n, tiling.block_n) * cdiv(m, tiling.block_m), splits](
         *(source, *weight[:3], bias, out, partials, m, width, *layout_of(weight), gated, accumulate),
-        *(*tiling[:4], tiling.warps if tiling.split_warps else 1, splits, tiling.prefetch_k, tiling.tma),
+        *(*tiling[:4], splits, tiling.prefetch_k, tiling.tma),
         num_warps=tiling.warps,
         launch_pdl=pdl,
     )
