@@ -7,6 +7,7 @@ The kernels are called as layers call them, on tensors without memory, so they g
 import json
 import re
 import sys
+import zlib
 from types import SimpleNamespace
 
 import torch
@@ -22,7 +23,7 @@ from minisgl_kernels.selection import choose_kernels
 
 # A program's shared memory. An A100 has more, but the other Ampere cards run the same code in this much.
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
-MULTIPROCESSORS = 128
+MULTIPROCESSORS = 132
 HIDDEN, MLP, EXPERTS, EXPERT_MLP = 2048, 6144, 32, 768
 
 
@@ -90,10 +91,16 @@ def call_experts(kernels, row_counts):
 
 
 def summary(kernel):
-    """A wgmma whose first operand is in registers must not be left running into the loop's next turn."""
-    ptx = kernel.asm["ptx"]
+    ptx, machine_code = kernel.asm["ptx"], kernel.asm["sass"].split("\n", 1)[1]
+    # A wgmma whose first operand is in registers must not be left running into the loop's next turn.
     racy = re.search(r"wgmma\.mma_async[^;]*\}, \{", ptx) and re.search(r"wgmma\.wait_group\S* [1-9]", ptx)
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "racy": bool(racy)}
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spills": len(re.findall(r"\bSTL\b", machine_code)),
+        "racy": bool(racy),
+        "hash": f"{zlib.crc32(machine_code.encode()):08x}",
+    }
 
 
 def main(capability):
