@@ -120,6 +120,8 @@ class Experts(Struct, frozen=True, array_like=True, tag="experts"):
     scale: float = 1.0  # of the weights
     shared_size: int = 0  # of an MLP that every token passes through as well
     shared_gate: bool = False  # that MLP is weighted by the sigmoid of a score of its own
+    groups: int = 1  # equal ranges of experts, for grouped routing
+    kept_groups: int = 1  # how many of them a token may choose from
 
 
 MixerSpec = AttentionSpec | LatentSpec | GatedDeltaSpec

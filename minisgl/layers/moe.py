@@ -73,7 +73,8 @@ class MixtureOfExperts(nn.Module):
         kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(norm, out=logits))
         shared_index = experts.count if experts.shared_gate else None
         choices, weights = kernels.route(
-            logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index
+            *(logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index),
+            *(experts.groups, experts.kept_groups),
         )
         if self.shared:
             widened = self.shared.gate_up.multiply(hidden, Epilogue(gated=True))

@@ -37,6 +37,24 @@ def test_route_by_sigmoids_and_a_bias():
     assert_close(actual[1], expected[1])
 
 
+@pytest.mark.parametrize(("experts", "groups", "kept", "per_token"), [(256, 8, 4, 8), (15, 3, 2, 7)])
+def test_grouped_routing(experts, groups, kept, per_token):
+    logits, bias = 3 * torch.randn(4, experts), torch.randn(experts) - 2
+    logits[3] = torch.nan
+    expected, actual = (twin(logits, per_token, True, bias, 2.5, None, groups, kept) for twin in twins(route))
+    assert torch.equal(actual[0][:3], expected[0][:3])
+    assert_close(actual[1][:3], expected[1][:3])
+    for row in actual[0].tolist():
+        assert len(set(row)) == per_token and max(row) < experts
+        assert len({expert * groups // experts for expert in row}) <= kept
+
+
+def test_a_group_is_scored_by_its_two_best_experts():
+    bias = torch.tensor([9.0, 0, 0, 5, 6, -99])
+    for twin in twins(route):
+        assert twin(torch.zeros(1, 6), 2, True, bias, 1.0, None, 2, 1)[0].tolist() == [[4, 3]]
+
+
 @pytest.mark.parametrize("biased", [False, True])
 def test_rows_of_garbage_still_choose_distinct_experts(biased):
     logits = torch.tensor([[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, torch.nan, 0, 0, 0, 0]])

@@ -13,16 +13,25 @@ def route(
     bias: Tensor | None = None,
     scale: float = 1.0,
     shared: int | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Choose each token's best experts (int32) and their weights (float32), both [tokens, per_token].
 
     The weights are a softmax. With a `bias` they are sigmoids, and the bias counts in the choice alone.
     `shared` is the index of an expert that every token gets as one more, last choice, weighted by the sigmoid
     of its logit. Only the experts before it compete, and any logits after it are padding.
+    With grouped routing the experts form `groups` equal ranges, each scored by the sum of its two best. Only
+    the experts of the best `kept_groups` compete.
     """
     routed = logits[:, :shared].float()
     scores = routed.softmax(-1) if bias is None else sigmoid(routed)
-    choices = (scores if bias is None else scores + bias).topk(per_token).indices
+    biased = scores if bias is None else scores + bias
+    if kept_groups < groups:
+        grouped = biased.unflatten(1, (groups, -1))
+        order = grouped.topk(2).values.sum(-1).argsort(descending=True, stable=True)
+        biased = grouped.where(order.argsort()[..., None] < kept_groups, -torch.inf).flatten(1)
+    choices = biased.topk(per_token).indices
     weights = scores.gather(1, choices)
     weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalise else weights) * scale
     if shared is not None:

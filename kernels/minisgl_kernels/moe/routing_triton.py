@@ -13,6 +13,24 @@ _TAKEN = tl.constexpr(1 - 2**31)  # below the rank of any number
 
 
 @triton.jit
+def _in_kept_group(
+    scores: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert's group is among the best, by the sum of its two best scores."""
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
+    members = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    real = (groups < GROUPS)[:, None] & (members < SIZE)
+    experts = tl.where(real, groups[:, None] * SIZE + members, 0)
+    grouped = tl.where(real, tl.reshape(tl.gather(scores, tl.ravel(experts), 0), experts.shape), -_INF)
+    best, at = tl.max(grouped, 1, return_indices=True)
+    sums = best + tl.max(tl.where(members == at[:, None], -_INF, grouped), 1)
+    ours, theirs = sums[:, None], sums[None, :]
+    ahead = (theirs > ours) | ((theirs == ours) & (groups[None, :] < groups[:, None]))
+    group_of = tl.minimum(tl.arange(0, scores.shape[0]) // SIZE, GROUPS - 1)
+    return tl.gather(tl.sum(ahead.to(tl.int32), 1), group_of, 0) < KEPT_GROUPS
+
+
+@triton.jit
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -24,6 +42,8 @@ def _route(
     PER_TOKEN: tl.constexpr,
     RENORMALISE: tl.constexpr,
     SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
@@ -40,6 +60,9 @@ def _route(
     else:
         shares = tl.sigmoid(scores)
         scores = shares + tl.load(bias + experts, experts < EXPERTS, other=-_INF)
+    if KEPT_GROUPS < GROUPS:
+        eligible = _in_kept_group(shares if bias is None else scores, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS)
+        scores = tl.where(eligible, scores, -_INF)
     # A warp finds the best of integers in one instruction, and of floats in five rounds.
     chosen, ranks = tl.zeros(places.shape, tl.int32), as_ordered_ints(scores)
     for place in tl.static_range(PER_TOKEN):
@@ -65,13 +88,15 @@ def route(
     bias: Tensor | None = None,
     scale: float = 1.0,
     shared: int | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
     tokens, width = logits.shape
     choices = logits.new_empty(tokens, per_token + (shared is not None), dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
     _route[(tokens,)](
         *(logits, bias, choices, weights, width, shared or width, shared is not None),
-        *(per_token, renormalise, scale),
+        *(per_token, renormalise, scale, groups, kept_groups),
         num_warps=1,
         launch_pdl=card_of(logits.device).supports_pdl,
     )

@@ -1,29 +1,24 @@
 """GLM-5.2: sparse latent attention, and routed experts beside a shared one."""
 
-import msgspec
-
 from minisgl.core import StartupError
-from minisgl.core.model_spec import DenseMLP, Experts, IndexerSpec, LatentSpec, ModelSpec
+from minisgl.core.model_spec import IndexerSpec, LatentSpec, ModelSpec
 from minisgl.models.hf_config import (
     HFConfig,
     count_of,
-    dense_mlps,
-    experts_of,
     layer_kinds,
     layers_of,
     model_of,
-    number_of,
     require_usual,
     rope_of,
-    switch_of,
 )
+from minisgl.models.routed_config import routed_mlps
 
 
 def glm_moe_dsa(config: HFConfig) -> ModelSpec:
     config = {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5} | config
-    require_usual(config, attention_bias=False, n_group=1, scoring_func="sigmoid", topk_method="noaux_tc")
+    require_usual(config, attention_bias=False)
     require_usual(config, rope_interleave=True, indexer_rope_interleave=True)
-    return model_of(config, _mixers(config), _mlps(config))
+    return model_of(config, _mixers(config), routed_mlps(config))
 
 
 def _mixers(config: HFConfig) -> list[LatentSpec]:
@@ -58,22 +53,3 @@ def _has_indexer(config: HFConfig) -> list[bool]:
     if kinds[0] not in ("F", "full"):
         raise StartupError("config.json: the first layer must have an indexer of its own")
     return [kind in ("F", "full") for kind in kinds]
-
-
-def _mlps(config: HFConfig) -> list[DenseMLP | Experts]:
-    num_shared = msgspec.convert(config.get("n_shared_experts", 1), int, strict=False)
-    experts = experts_of(
-        config,
-        "n_routed_experts",
-        "moe_intermediate_size",
-        renormalise=switch_of(config, "norm_topk_prob", True),
-        sigmoid=True,
-        scale=number_of(config, "routed_scaling_factor", 2.5),
-        shared_size=count_of(config, "moe_intermediate_size") * num_shared,
-    )
-    num_dense = config.get("first_k_dense_replace", 3)
-    kinds = layer_kinds(config, "mlp_layer_types", "dense", "sparse")
-    kinds = kinds or ["dense" if layer < num_dense else "sparse" for layer in layers_of(config)]
-    return [
-        dense if kind == "dense" else experts for kind, dense in zip(kinds, dense_mlps(config), strict=True)
-    ]
