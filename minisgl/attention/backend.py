@@ -30,6 +30,7 @@ class AttentionShape:
     device: torch.device
     fp8_cache: bool = False
     kernels: Kernels = field(default_factory=choose_kernels)
+    sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,13 @@ class MixerBackend(Protocol[Plan]):
 
 
 class Attend(Protocol):
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         """Runs one layer's attention for the planned rows, and leaves the rest of `out` alone.
 
         `queries` and `out` are [tokens, heads, head_dim], and the caches
-        [pages, page_size, kv_heads, head_dim].
+        [pages, page_size, kv_heads, head_dim]. `sinks`, [heads], is given by name, if the shape has them.
         """
 
 

@@ -23,9 +23,11 @@ class BackendPair(MixerBackend[Attend]):
         if num_prefills:
             attends.append(self.prefill.plan_prefill(_select(rows, num_decodes, num_prefills)))
 
-        def attend_both(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        def attend_both(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+        ) -> None:
             for attend in attends:
-                attend(queries, keys, values, out)
+                attend(queries, keys, values, out, sinks=sinks)
 
         return attends[0] if len(attends) == 1 else attend_both
 

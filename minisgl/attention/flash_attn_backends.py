@@ -59,7 +59,9 @@ class FlashAttention3(AttentionBackend):
         table, slots, lengths, starts = rows.paged
         pages, starts, longest = table[slots], starts - rows.starts[0], rows.max_query_len
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        def attend(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+        ) -> None:
             out[rows.tokens] = self.library.flash_attn_with_kvcache(
                 *(queries[rows.tokens], keys, values),
                 cache_seqlens=lengths,
@@ -87,7 +89,9 @@ class BundledFlashAttention(TritonBackend):
     def plan_prefill(self, rows: Rows) -> Attend:
         runs = [_GatheredRun(rows, first, last) for first, last in _runs(rows.lengths)]
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        def attend(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+        ) -> None:
             for run in runs:
                 k, v = (cache.flatten(0, 1).index_select(0, run.kv_indices) for cache in (keys, values))
                 out[run.tokens] = self._attend_unpaged(queries[run.tokens], k, v, run, rows.window)
@@ -139,7 +143,9 @@ class FlashAttention2(FlashAttention2Prefill):
     def plan_decode(self, rows: Rows) -> Attend:
         pages = rows.paged.page_table[rows.paged.slots]
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        def attend(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+        ) -> None:
             out[rows.tokens, None] = self.library.flash_attn_with_kvcache(
                 *(queries[rows.tokens, None], keys, values),
                 cache_seqlens=rows.paged.lengths,

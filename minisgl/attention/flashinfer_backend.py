@@ -97,7 +97,15 @@ class _Planner:
         )
         self.uploaded.record()
 
-    def attend(self, tokens: slice, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def attend(
+        self,
+        tokens: slice,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        sinks: Tensor | None = None,
+    ) -> None:
         self.wrapper.run(queries[tokens], (keys, values), out=out[tokens])
 
 

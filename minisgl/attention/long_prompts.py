@@ -44,7 +44,9 @@ class LongPrompts:
                 run_starts[:1] += prefixes[first]
                 self.rests.append(PagedRows(table, slots[first:last], lengths[first:last], run_starts))
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         for rest in self.rests:
             self.kernels.prefill_attention(queries, keys, values, out, rest, scale=self.scale)
         for tokens, kv_indices in self.prefixes:
@@ -58,7 +60,7 @@ class LongPrompts:
 
 
 def _suits_cudnn(shape: AttentionShape) -> bool:
-    if shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
+    if shape.sinks or shape.dtype == torch.float32 or shape.head_dim not in (64, 128, 256):
         return False
     is_hopper = torch.cuda.get_device_capability(shape.device)[0] == 9
     return is_hopper and (shape.head_dim < 256 or _cudnn_takes(shape))

@@ -22,6 +22,8 @@ def card_generation(shape: AttentionShape) -> int:
 
 
 def require_shape(backend: str, shape: AttentionShape, head_dims: Container[int], described: str) -> None:
+    if shape.sinks:
+        refuse(backend, "has no attention sinks")
     if shape.dtype not in (torch.float16, torch.bfloat16):
         refuse(backend, f"needs --dtype float16 or bfloat16, not {str(shape.dtype).removeprefix('torch.')}")
     if shape.head_dim not in head_dims:

@@ -61,7 +61,9 @@ class TrtllmBackend(AttentionBackend):
         )
 
     def _attend_with(self, kernel: Any, rows: Rows, **planned: Any) -> Attend:
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        def attend(
+            queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
+        ) -> None:
             kernel(
                 *(queries[rows.tokens], (keys, values), self.workspace),
                 seq_lens=rows.paged.lengths,

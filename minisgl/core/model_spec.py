@@ -35,7 +35,14 @@ class YarnScaling(Struct, frozen=True, tag="yarn", tag_field="rope_type"):
     truncate: bool = True
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+class ProportionalScaling(Struct, frozen=True, tag="proportional", tag_field="rope_type"):
+    """Only the fastest pairs rotate. Unlike partial rope, pairs and frequencies span all `RopeSpec.size`."""
+
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    factor: Positive = 1.0
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | ProportionalScaling
 
 
 class RopeSpec(Struct, frozen=True, array_like=True):
@@ -45,6 +52,13 @@ class RopeSpec(Struct, frozen=True, array_like=True):
     adjacent: bool = False  # neighbouring dimensions rotate together, rather than the two halves
 
 
+class QueryScaling(Struct, frozen=True, array_like=True):
+    """Multiplies a query by 1 + beta x ln(1 + position // original_length)."""
+
+    beta: float
+    original_length: int
+
+
 class AttentionSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="attention"):
     """Grouped-query attention."""
 
@@ -52,12 +66,22 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="att
     num_kv_heads: int
     head_dim: int
     scale: float  # multiplies the scores before the softmax
-    rope: RopeSpec
+    rope: RopeSpec | None
     window: int | None = None  # how many tokens a token sees, itself included, or None for all
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None  # what each RMS norm of queries and keys spans
     gated: bool = False  # each head's query is followed by a gate, whose sigmoid multiplies the head's output
+    sinks: bool = False  # each head has a learned score, which joins the softmax and has no value
+    value_norm: bool = False  # each head's values get an RMS norm without weights
+    values_from_keys: bool = False  # there is no V projection: values are the keys before their norm and rope
+    kv_from: int | None = None  # the earlier layer whose cache this one reads, having no K or V of its own
+    query_scaling: QueryScaling | None = None
+
+    @property
+    def kv_projections(self) -> int:
+        """How many of the K and V projections the layer has."""
+        return 0 if self.kv_from is not None else 1 if self.values_from_keys else 2
 
 
 class IndexerSpec(Struct, frozen=True, array_like=True):

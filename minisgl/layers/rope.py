@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from minisgl.core.model_spec import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from minisgl.core.model_spec import LinearScaling, Llama3Scaling, ProportionalScaling, RopeSpec, YarnScaling
 from minisgl.layers.weights import Runtime
 
 
@@ -19,6 +19,8 @@ class Rope(nn.Module):
         if scaling := spec.scaling:
             weights = _interpolation_weights(spec, frequencies)
             frequencies = frequencies / scaling.factor * weights + frequencies * (1 - weights)
+        if isinstance(scaling, ProportionalScaling):
+            frequencies[int(scaling.partial_rotary_factor * spec.size) // 2 :] = 0
         self.frequencies, self.kernels = frequencies.to(runtime.device), runtime.kernels
         self.scale = _yarn_scale(scaling) if isinstance(scaling, YarnScaling) else 1.0
 
@@ -30,7 +32,7 @@ class Rope(nn.Module):
 def _interpolation_weights(spec: RopeSpec, frequencies: Tensor) -> Tensor:
     """How far each frequency is slowed, from 0 to 1. Fast ones order neighbours, so are mostly spared."""
     match spec.scaling:
-        case LinearScaling():
+        case LinearScaling() | ProportionalScaling():
             return torch.ones_like(frequencies)
         case Llama3Scaling(low_freq_factor=low, high_freq_factor=high) as llama3:
             turns = frequencies * llama3.original_max_position_embeddings / math.tau

@@ -62,10 +62,11 @@ def decode_attention(
     schedule: Schedule,
     shared: SharedPrefixes | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write each decode row's attention output to `out`.
 
     `schedule` and `shared` change only how the work is divided, so the PyTorch version ignores them. `shared`
     must be None if there is a sliding window.
     """
-    prefill_attention(queries, keys, values, out, rows, window, scale=scale)
+    prefill_attention(queries, keys, values, out, rows, window, scale, sinks)

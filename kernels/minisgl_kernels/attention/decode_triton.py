@@ -20,6 +20,7 @@ from minisgl_kernels.attention.softmax_triton import (
     attention_constants,
     find_kv_indices,
     find_tile,
+    start_from_sinks,
     start_softmax,
 )
 from minisgl_kernels.card import card_of
@@ -226,6 +227,7 @@ def _merge_partials(
     partials: tl.tensor,
     lse: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     first_keys: tl.tensor,
     tile_starts: tl.tensor,
     num_splits: int,
@@ -250,6 +252,8 @@ def _merge_partials(
     heads, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_DIM)
     acc = tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32)
     best, total = tl.full((BLOCK_HEADS,), NO_SCORE, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
+    if sinks is not None:  # only here, so that a sink counts once however the row was split
+        best, total = start_from_sinks(sinks + heads, heads < HEADS)
     for first in range(0, count, BLOCK_PARTIALS):
         index = first + tl.arange(0, BLOCK_PARTIALS)[None, :]
         at = (
@@ -279,6 +283,7 @@ def decode_attention(
     schedule: Schedule,
     shared: SharedPrefixes | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     constants, card = attention_constants(queries, keys, scale), card_of(queries.device)
     (_, heads, dim), kv_heads, group = queries.shape, constants["KV_HEADS"], constants["GROUP"]
@@ -315,7 +320,7 @@ def decode_attention(
     )
     block_heads, block_partials, warps = merge_tiling(num_rows)
     _merge_partials[(num_rows, cdiv(heads, block_heads))](
-        *(partials, lse, out, *schedule[:2], num_splits, prefix_splits),
+        *(partials, lse, out, sinks, *schedule[:2], num_splits, prefix_splits),
         *(heads, dim, constants["BLOCK_DIM"], block_heads, block_partials),
         num_warps=warps,
         num_stages=1,

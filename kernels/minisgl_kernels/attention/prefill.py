@@ -5,10 +5,10 @@ a sliding `window`, a token sees itself and the window - 1 tokens before it.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of, read_kv
+from minisgl_kernels.attention.sinks import attend_with_sinks
 
 _QUERY_BLOCK = 512  # queries per chunk, which bounds the memory of the [queries, context] mask
 
@@ -21,12 +21,14 @@ def prefill_attention(
     rows: PagedRows,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write the attention output of every token of `rows` to `out`.
 
-    `scale` multiplies the scores, and is head_dim ** -0.5 by default.
+    `scale` multiplies the scores, and is head_dim ** -0.5 by default. `sinks`, [heads], are scores that join
+    each head's softmax unscaled, and have no value.
     """
-    starts = rows.starts.tolist()
+    starts, sinks = rows.starts.tolist(), None if sinks is None else sinks[:, None]
     for row, length in enumerate(rows.lengths.tolist()):
         shift = length - starts[row + 1]  # from a token's index in the step to its position
         origin = max(0, starts[row] + shift - window + 1) if window else 0  # no earlier key is seen
@@ -39,9 +41,7 @@ def prefill_attention(
             distance = positions[first + shift : last + shift, None] - positions[seen]
             visible = (distance >= 0) & (distance < (window or length))
             q = queries[first:last].transpose(0, 1)[None]
-            attended = F.scaled_dot_product_attention(
-                q, k[:, :, seen], v[:, :, seen], visible, scale=scale, enable_gqa=True
-            )
+            attended = attend_with_sinks(q, k[:, :, seen], v[:, :, seen], visible, scale, sinks)
             out[first:last] = attended[0].transpose(0, 1)
 
 
@@ -53,12 +53,14 @@ def invariant_prefill_attention(
     rows: PagedRows,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """The batch-invariant form: a token has the same bits however the step is batched or the prompt chunked.
 
     It attends for one token at a time, so that a call's shapes depend on the token's position alone.
     """
     grouped, starts = queries.unflatten(1, (keys.shape[2], -1)), rows.starts.tolist()
+    sinks = None if sinks is None else sinks.view(grouped.shape[1:3])
     for row, length in enumerate(rows.lengths.tolist()):
         positions = torch.arange(length, device=queries.device)
         kv_indices = kv_indices_of(rows.page_table, rows.slots[row], positions, keys.shape[1])
@@ -66,7 +68,7 @@ def invariant_prefill_attention(
         for token in range(starts[row], starts[row + 1]):
             end = length - (starts[row + 1] - 1 - token)
             seen = slice(max(0, end - window) if window else 0, end)
-            attended = F.scaled_dot_product_attention(
-                grouped[token, None].clone(), k[:, :, seen], v[:, :, seen], scale=scale
+            attended = attend_with_sinks(
+                grouped[token, None].clone(), k[:, :, seen], v[:, :, seen], None, scale, sinks
             )
             out[token] = attended.flatten(0, 2)

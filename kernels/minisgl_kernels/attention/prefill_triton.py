@@ -6,7 +6,13 @@ from torch import Tensor
 
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.attention.rows_triton import ROW_ARGUMENTS
-from minisgl_kernels.attention.softmax_triton import attend, attention_constants, find_tile, start_softmax
+from minisgl_kernels.attention.softmax_triton import (
+    attend,
+    attention_constants,
+    find_tile,
+    start_from_sinks,
+    start_softmax,
+)
 from minisgl_kernels.card import Card, card_of
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
@@ -17,6 +23,7 @@ def _prefill(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     page_table: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -55,6 +62,9 @@ def _prefill(
     pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     softmax = start_softmax(q)
+    if sinks is not None:
+        best, total = start_from_sinks(sinks + kv_head * GROUP + pairs % GROUP, pairs < count * GROUP)
+        softmax = softmax[0], best, total
     if WINDOW is None:
         # Every query of the tile sees these keys, so they need no mask.
         begin = first_position // BLOCK_KEYS * BLOCK_KEYS
@@ -105,6 +115,7 @@ def _launch(
     rows: PagedRows,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
     *,
     invariant: bool,
 ) -> None:
@@ -119,7 +130,7 @@ def _launch(
     )
     num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
     _prefill[(num_tiles * constants["KV_HEADS"],)](
-        *(queries, keys, values, out, *rows, num_rows, rows.page_table.stride(0), window),
+        *(queries, keys, values, out, sinks, *rows, num_rows, rows.page_table.stride(0), window),
         **constants,
         BLOCK_QUERIES=block_queries,
         BLOCK_KEYS=block_keys,

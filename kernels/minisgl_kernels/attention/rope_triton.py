@@ -7,8 +7,6 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
-_HEADS_PER_PROGRAM = 8
-
 
 @triton.jit
 def _rope_table(
@@ -67,8 +65,13 @@ def _rotate_and_cache(
     means: tl.tensor,
     scales: tl.tensor,
     queries: tl.tensor,
+    positions: tl.tensor,
+    beta: tl.constexpr,
+    LENGTH: tl.constexpr,
     eps: tl.constexpr,
     ADJACENT: tl.constexpr,
+    KV_PROJECTIONS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -78,7 +81,7 @@ def _rotate_and_cache(
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """Each program handles a block of one token's heads, which may mix query, key and value heads."""
-    ALL_HEADS: tl.constexpr = Q_HEADS + 2 * KV_HEADS
+    ALL_HEADS: tl.constexpr = Q_HEADS + 2 * KV_HEADS if KV_PROJECTIONS else Q_HEADS
     token = (tl.program_id(0) // tl.cdiv(ALL_HEADS, BLOCK_HEADS)).to(tl.int64)
     head_block = tl.program_id(0) % tl.cdiv(ALL_HEADS, BLOCK_HEADS)
     head = (head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -95,9 +98,14 @@ def _rotate_and_cache(
         dims = pair + stays * ROTATING_PAIRS, pair + ROTATING_PAIRS + stays * (DIM // 2 - ROTATING_PAIRS)
 
     kv_index = tl.load(kv_indices + token).to(tl.int64)
-    cos = tl.load(cos_sin + 2 * token * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=1.0)
-    sin = tl.load(cos_sin + (2 * token + 1) * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=0.0)
+    if cos_sin is not None:
+        cos = tl.load(cos_sin + 2 * token * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=1.0)
+        sin = tl.load(cos_sin + (2 * token + 1) * ROTATING_PAIRS + pair, pair < ROTATING_PAIRS, other=0.0)
+    if positions is not None:
+        growth = beta * tl.log(1 + (tl.load(positions + token) // LENGTH).to(tl.float32))
     source = qkv + token * ROW_STRIDE + head * DIM
+    if KV_PROJECTIONS == 1:
+        source -= tl.where(is_value, KV_HEADS * DIM, 0)
     wait_for_inputs()
     raw_first = tl.load(source + dims[0], inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + dims[1], inside, other=0.0).to(tl.float32)
@@ -111,7 +119,14 @@ def _rotate_and_cache(
             k_norm += tl.where(is_key, head - Q_HEADS, 0) * DIM
         first *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[0], pair < DIM // 2)
         second *= tl.rsqrt(mean + eps) * _norm_weight(q_norm, k_norm, is_query, dims[1], pair < DIM // 2)
-    first, second = first * cos - second * sin, second * cos + first * sin
+    if VALUE_NORM:
+        inverse = tl.rsqrt(tl.sum(raw_first * raw_first + raw_second * raw_second, 1) / DIM + eps)[:, None]
+        raw_first, raw_second = raw_first * inverse, raw_second * inverse
+    if cos_sin is not None:
+        first, second = first * cos - second * sin, second * cos + first * sin
+    if positions is not None:
+        sharpening = tl.where(is_query, 1 + growth, 1.0)
+        first, second = first * sharpening, second * sharpening
     if scales is not None:
         place = tl.where(is_query, head // (Q_HEADS // KV_HEADS), head - Q_HEADS)
         scale = tl.load(scales + place, head < ALL_HEADS, other=1.0)
@@ -120,9 +135,11 @@ def _rotate_and_cache(
         raw_first, raw_second = raw_first * factor, raw_second * factor
 
     _store_pairs(queries + (token * Q_HEADS + head) * DIM, dims, first, second, inside & is_query)
-    _store_pairs(keys + (kv_index * KV_HEADS + head - Q_HEADS) * DIM, dims, first, second, inside & is_key)
-    target = values + (kv_index * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM
-    _store_pairs(target, dims, raw_first, raw_second, inside & is_value)
+    if KV_PROJECTIONS:
+        target = keys + (kv_index * KV_HEADS + head - Q_HEADS) * DIM
+        _store_pairs(target, dims, first, second, inside & is_key)
+        target = values + (kv_index * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM
+        _store_pairs(target, dims, raw_first, raw_second, inside & is_value)
 
 
 @triton.jit
@@ -143,7 +160,7 @@ def _store_pairs(
 
 def rotate_and_cache(
     qkv: Tensor,
-    cos_sin: Tensor,
+    cos_sin: Tensor | None,
     keys: Tensor,
     values: Tensor,
     kv_indices: Tensor,
@@ -153,22 +170,21 @@ def rotate_and_cache(
     means: Tensor | None = None,
     adjacent: bool = False,
     scales: Tensor | None = None,
+    kv_projections: int = 2,
+    value_norm: bool = False,
+    query_scaling: tuple[Tensor, float, int] | None = None,
 ) -> Tensor:
     kv_heads, head_dim = keys.shape[2:]
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
-    q_heads = all_heads - 2 * kv_heads
+    tokens, q_heads = qkv.shape[0], qkv.shape[1] // head_dim - kv_projections * kv_heads
+    all_heads = q_heads + 2 * kv_heads if kv_projections else q_heads
+    block_heads = 8 if head_dim <= 256 else 2
+    rotating_pairs = head_dim // 2 if cos_sin is None else cos_sin.shape[2]
     queries = qkv.new_empty(tokens, q_heads, head_dim)
-    _rotate_and_cache[(tokens * cdiv(all_heads, _HEADS_PER_PROGRAM),)](
-        *(qkv, cos_sin, keys, values, kv_indices, q_norm, k_norm, means, scales, queries, eps, adjacent),
-        *(
-            qkv.stride(0),
-            q_heads,
-            kv_heads,
-            head_dim,
-            cos_sin.shape[2],
-            _HEADS_PER_PROGRAM,
-            1 << (head_dim // 2 - 1).bit_length(),
-        ),
+    _rotate_and_cache[(tokens * cdiv(all_heads, block_heads),)](
+        *(qkv, cos_sin, keys, values, kv_indices, q_norm, k_norm if kv_projections else q_norm, means),
+        *(scales, queries, *(query_scaling or (None, None, None)), eps, adjacent, kv_projections, value_norm),
+        *(qkv.stride(0), q_heads, kv_heads, head_dim, rotating_pairs),
+        *(block_heads, 1 << (head_dim // 2 - 1).bit_length()),
         num_warps=2,
         launch_pdl=card_of(qkv.device).supports_pdl,
     )

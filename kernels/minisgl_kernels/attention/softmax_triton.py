@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query with no visible key yet gives no NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attention_constants(queries: Tensor, keys: Tensor, scale: float | None) -> dict[str, Any]:
@@ -60,6 +61,13 @@ def start_softmax(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The online softmax's initial state per query: weighted sum of values, max score, sum of weights."""
     best = tl.full((q.shape[0],), NO_SCORE, tl.float32)
     return tl.zeros(q.shape, tl.float32), best, tl.zeros((q.shape[0],), tl.float32)
+
+
+@triton.jit
+def start_from_sinks(sinks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The max score and sum of weights after one key that has the sink's score, given a pointer per query."""
+    best = tl.load(sinks, mask, other=0.0).to(tl.float32) * _LOG2_E
+    return tl.maximum(best, NO_SCORE), tl.full(best.shape, 1.0, tl.float32)
 
 
 @triton.jit
