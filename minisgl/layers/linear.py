@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Matrix, Runtime, Weight
+from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 
@@ -63,8 +64,8 @@ class FusedLinear(Linear):
         biases = [Piece(f"{name}.bias", (size,), rows) for name, size, rows in parts]
         super().__init__(matrix, runtime.weight(*biases) if bias else None, runtime)
 
-    def forward(self, inputs: Normed, gated: bool = False) -> Tensor:
-        return self.multiply(inputs.hidden, Epilogue(inputs.norm, gated))
+    def forward(self, inputs: Normed, activation: Activation | None = None) -> Tensor:
+        return self.multiply(inputs.hidden, Epilogue(inputs.norm, activation))
 
 
 class ColumnParallelLinear(FusedLinear):

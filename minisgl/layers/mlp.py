@@ -1,15 +1,18 @@
-"""A block's dense MLP: down(silu(gate(x)) * up(x))."""
+"""A block's dense MLP: down(activation(gate(x)) * up(x))."""
 
 from torch import Tensor, nn
 
+from minisgl.core.model_spec import DenseMLP
 from minisgl.layers.linear import ColumnParallelLinear, RowParallelLinear
 from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Runtime
+from minisgl_kernels.elementwise.activation import Activation
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, name: str, hidden_size: int, size: int, bias: bool, runtime: Runtime) -> None:
+    def __init__(self, name: str, hidden_size: int, spec: DenseMLP, runtime: Runtime) -> None:
         super().__init__()
+        size, bias, self.activation = spec.size, spec.bias, Activation(spec.activation)
         widening = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         self.gate_up = ColumnParallelLinear(widening, 1, hidden_size, bias, runtime)
         self.down = RowParallelLinear(f"{name}.down_proj", size, hidden_size, bias, runtime)
@@ -17,4 +20,4 @@ class GatedMLP(nn.Module):
         self.activation_bytes = 3 * len(runtime.group.shard(size)) * runtime.dtype.itemsize
 
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
-        return self.down(self.gate_up(inputs, gated=True), residual)
+        return self.down(self.gate_up(inputs, self.activation), residual)

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from minisgl.core.model_spec import Experts
+from minisgl.core.model_spec import DenseMLP, Experts
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.norm import Normed
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
+from minisgl_kernels.elementwise.activation import Activation
+from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 
 _ROUTER_ALIGNMENT = 8  # rows; cuBLAS's fast kernels need it
@@ -23,6 +25,7 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, name: str, hidden_size: int, experts: Experts, runtime: Runtime) -> None:
         super().__init__()
         self.experts, self.group, self.kernels = experts, runtime.group, runtime.kernels
+        self.activation = Activation(experts.activation, experts.activation_limit)
         shard = self.group.shard(experts.mlp_size)
 
         def pieces(expert: str) -> list[Piece]:
@@ -60,30 +63,48 @@ class MixtureOfExperts(nn.Module):
         self.activation_bytes = width * runtime.dtype.itemsize
         self.shared = None
         if experts.shared_size and not stacks_shared:
-            self.shared = GatedMLP(shared, hidden_size, experts.shared_size, False, runtime)
+            self.shared = GatedMLP(shared, hidden_size, DenseMLP(experts.shared_size), runtime)
             self.activation_bytes += self.shared.activation_bytes
 
     def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
         """Add the experts' outputs to `residual` [tokens, hidden], in place."""
-        kernels, experts = self.kernels, self.experts
         # One token's GEMVs fuse the norm, unless a separate shared expert overwrites their input first.
         fuses_norm = len(residual) == 1 and not self.shared and self.router.dtype == residual.dtype
-        hidden, norm = inputs if fuses_norm else (kernels.rms_norm(inputs.hidden, *inputs.norm), None)
-        logits = hidden.new_empty(len(hidden), len(self.router), dtype=torch.float32)
-        kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(norm, out=logits))
-        shared_index = experts.count if experts.shared_gate else None
-        choices, weights = kernels.route(
-            *(logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index),
-            *(experts.groups, experts.kept_groups),
-        )
+        hidden, norm = inputs if fuses_norm else (self.kernels.rms_norm(inputs.hidden, *inputs.norm), None)
+        choices, weights = self.route(hidden, norm)
         if self.shared:
-            widened = self.shared.gate_up.multiply(hidden, Epilogue(gated=True))
-            if experts.shared_gate:
+            widened = self.shared.gate_up.multiply(hidden, Epilogue(None, self.activation))
+            if self.experts.shared_gate:
                 widened *= weights[:, -1:]
                 choices, weights = choices[:, :-1].contiguous(), weights[:, :-1].contiguous()
             self.shared.down.partial_sum(widened, residual)
-        gate_up, down = (one.format.stack(one.tensors, self.stack_size) for one in (self.gate_up, self.down))
         # Only rank 0 keeps the residual, so that the all-reduce has it once.
         accumulate = self.shared is not None or not self.group.rank
-        kernels.run_experts(hidden, gate_up, down, choices, weights, residual, norm, accumulate)
+        self.partial_sum(hidden, norm, choices, weights, residual, accumulate)
         return self.group.all_reduce(residual)
+
+    def route(self, hidden: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+        """Choose each token's experts and their weights. `norm` is applied to `hidden` first."""
+        kernels, experts = self.kernels, self.experts
+        logits = hidden.new_empty(len(hidden), len(self.router), dtype=torch.float32)
+        kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(norm, out=logits))
+        shared_index = experts.count if experts.shared_gate else None
+        return kernels.route(
+            *(logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index),
+            *(experts.groups, experts.kept_groups),
+        )
+
+    def partial_sum(
+        self,
+        hidden: Tensor,
+        norm: Norm | None,
+        choices: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        accumulate: bool,
+    ) -> None:
+        """Write or add this rank's part of the chosen experts' weighted sum to `out`."""
+        gate_up, down = (one.format.stack(one.tensors, self.stack_size) for one in (self.gate_up, self.down))
+        self.kernels.run_experts(
+            hidden, gate_up, down, choices, weights, out, norm, accumulate, self.activation
+        )

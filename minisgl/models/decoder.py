@@ -30,7 +30,7 @@ class Block(nn.Module):
         self.mlp = (
             MixtureOfExperts(f"{name}.mlp", hidden_size, spec.mlp, runtime)
             if isinstance(spec.mlp, Experts)
-            else GatedMLP(f"{name}.mlp", hidden_size, spec.mlp.size, spec.mlp.bias, runtime)
+            else GatedMLP(f"{name}.mlp", hidden_size, spec.mlp, runtime)
         )
         # For the memory plan: copies of the residual stream. An ordered all-reduce adds one for each rank.
         copies = 5 + (runtime.group.size if runtime.group.sums_in_order else 0)

@@ -21,6 +21,7 @@ from minisgl.layers.weight_format import FLOATS, Piece
 from minisgl.layers.weights import Matrix, Runtime, pieces_of, weight_bytes, weights_of, write_weight
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
+from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
@@ -57,8 +58,8 @@ def test_every_format_runs_the_whole_epilogue(name, invariant):
     )
     gate, up = (F.rms_norm(inputs, [128], gain, 1e-5) @ weight.T for weight in floats)
     linear, expected = Linear(matrix, None, runtime), residual + F.silu(gate) * up
-    alone = linear.multiply(inputs[9:10], Epilogue(Norm(gain, 1e-5), True, residual[9:10].clone(), True))
-    linear.multiply(inputs, Epilogue(Norm(gain, 1e-5), gated=True, out=residual, accumulate=True))
+    alone = linear.multiply(inputs[9:10], Epilogue(Norm(gain, 1e-5), SILU, residual[9:10].clone(), True))
+    linear.multiply(inputs, Epilogue(Norm(gain, 1e-5), SILU, out=residual, accumulate=True))
     torch.testing.assert_close(residual, expected, rtol=1e-4, atol=1e-4)
     assert not invariant or torch.equal(alone[0], residual[9])
 

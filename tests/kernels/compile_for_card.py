@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from minisgl_kernels import card
+from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue
@@ -67,7 +68,7 @@ def call_dense(kernels, row_counts):
         for rows in row_counts:
             hidden, logits = torch.empty(rows, HIDDEN), torch.empty(rows, 2 * MLP, dtype=torch.float32)
             gemm(
-                gemm(hidden, up, None, Epilogue(norm, True)),
+                gemm(hidden, up, None, Epilogue(norm, SILU)),
                 down,
                 None,
                 Epilogue(out=hidden, accumulate=True),

@@ -4,7 +4,7 @@ import torch
 from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
-from minisgl_kernels.elementwise.activation import silu_and_multiply
+from minisgl_kernels.elementwise.activation import SILU, activate_and_multiply
 from minisgl_kernels.elementwise.norm import rms_norm
 from minisgl_kernels.gemm.quantised import FP8
 from tests.kernels.twins import assert_close, scattered_rows, twins
@@ -20,7 +20,7 @@ def test_rms_norm(dtype, width):
 @pytest.mark.parametrize("width", [40, 3000])
 def test_silu_and_multiply(dtype, width):
     gate_up = 4 * torch.randn(3, 2 * width, dtype=dtype)
-    expected, actual = (activate(gate_up) for activate in twins(silu_and_multiply))
+    expected, actual = (activate(gate_up, SILU) for activate in twins(activate_and_multiply))
     assert_close(actual, expected)
 
 

@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 
+from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue
@@ -54,8 +55,10 @@ def check(gemm, name, rows, n, k, dtype, gated=False, plain=False):
         assert_close(actual.to(dtype), inputs.float() @ floats.T)
         return
     bias, gain = torch.randn(n, dtype=dtype), torch.randn(k, dtype=dtype)
-    actual = gemm(inputs, weight, bias, Epilogue(Norm(gain, 1e-5), gated, before.clone(), True))
-    epilogue = Epilogue(Norm(gain.float(), 1e-5), gated, before.float().clone(), True)
+    actual = gemm(
+        inputs, weight, bias, Epilogue(Norm(gain, 1e-5), SILU if gated else None, before.clone(), True)
+    )
+    epilogue = Epilogue(Norm(gain.float(), 1e-5), SILU if gated else None, before.float().clone(), True)
     assert_close(actual, linear(inputs.float(), floats, bias.float(), epilogue))
 
 

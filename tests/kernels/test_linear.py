@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.invariant import invariant_linear
@@ -32,7 +33,7 @@ def check(dtype, rows, n, k, use):
             convert(bias) if "bias" in use else None,
             Epilogue(
                 Norm(convert(scale), 1e-5) if "norm" in use else None,
-                "gated" in use,
+                SILU if "gated" in use else None,
                 convert(before).clone() if "out" in use else None,
                 "accumulate" in use,
             ),
@@ -68,12 +69,12 @@ def test_an_invariant_gemm_gives_a_row_the_same_bits_in_every_tiling(dtype, n, k
     inputs, weight = torch.randn(counts[-1], k, dtype=dtype), torch.randn(n, k, dtype=dtype) / 32
     norm = Norm(torch.randn(k, dtype=dtype), 1e-5)
     *others, whole = (
-        twins(invariant_linear)[1](inputs[-count:], weight, None, Epilogue(norm, True)) for count in counts
+        twins(invariant_linear)[1](inputs[-count:], weight, None, Epilogue(norm, SILU)) for count in counts
     )
     assert all(torch.equal(other, whole[-len(other) :]) for other in others)
     assert_close(
         whole,
         twins(linear)[0](
-            inputs.float(), weight.float(), None, Epilogue(Norm(norm.weight.float(), 1e-5), True)
+            inputs.float(), weight.float(), None, Epilogue(Norm(norm.weight.float(), 1e-5), SILU)
         ),
     )

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from minisgl_kernels.card import card_of
+from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
@@ -49,8 +50,10 @@ def test_fp8_gemms(dtype, rows, n, k, group_n, group_k, gated):
     weight, inputs = random_fp8(n, k, group_n, group_k), exact_in_fp8(rows, k, dtype)
     bias, before = torch.randn(n, dtype=dtype), torch.randn(rows, n // (1 + gated), dtype=dtype)
     reference, triton = twins(fp8_linear)
-    actual = triton(inputs, weight, bias, Epilogue(None, gated, before.clone(), True))
-    expected = reference(inputs.float(), weight, bias.float(), Epilogue(None, gated, before.float(), True))
+    actual = triton(inputs, weight, bias, Epilogue(None, SILU if gated else None, before.clone(), True))
+    expected = reference(
+        inputs.float(), weight, bias.float(), Epilogue(None, SILU if gated else None, before.float(), True)
+    )
     # Within a group_k, the tensor cores add up FP8 products in about 14 bits.
     assert_close(actual.half() if ON_GPU and dtype == torch.float32 else actual, expected)
 
@@ -88,8 +91,8 @@ def test_a_card_without_fp8_widens_the_weight(without_fp8, monkeypatch, dtype, r
     gain, bias, before = (torch.randn(shape, dtype=dtype) for shape in (k, n, (rows, n // (1 + fused))))
     norm = Norm(gain, 1e-5) if fused else None
     reference, triton = twins(fp8_linear)
-    actual = triton(inputs, weight, bias, Epilogue(norm, fused, before.clone(), True))
-    epilogue = Epilogue(norm and Norm(gain.float(), 1e-5), fused, before.float(), True)
+    actual = triton(inputs, weight, bias, Epilogue(norm, SILU if fused else None, before.clone(), True))
+    epilogue = Epilogue(norm and Norm(gain.float(), 1e-5), SILU if fused else None, before.float(), True)
     expected = reference(inputs.float(), weight, bias.float(), epilogue)
     assert_close(actual.flatten(), expected.flatten())
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from minisgl_kernels.gemm.invariant import sigmoid
+from minisgl_kernels.elementwise.activation import sigmoid
 
 
 def multiply_by_sigmoid(attended: Tensor, gates: Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minisgl_kernels.elementwise.activation import silu_and_multiply
+from minisgl_kernels.elementwise.activation import Activation, activate_and_multiply
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 
 
@@ -13,7 +13,7 @@ class Epilogue(NamedTuple):
     """What happens around a GEMM, in this order. Only the norm comes before it."""
 
     norm: Norm | None = None  # an RMS norm of the inputs
-    gated: bool = False  # SwiGLU, which halves N: the weight holds the gate, then the up projection
+    activation: Activation | None = None  # halves N: the weight holds the gate, then the up projection
     out: Tensor | None = None  # where the result goes; it may be float32
     accumulate: bool = False  # add to `out`, as to a residual, rather than overwrite it
 
@@ -32,4 +32,6 @@ Gemm = Callable[[Tensor, Any, Tensor | None, Epilogue], Tensor]
 def unfused(gemm: BareGemm, inputs: Tensor, weight: Any, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Run `gemm` and its epilogue as separate PyTorch operations, on any device."""
     result = gemm(rms_norm(inputs, *epilogue.norm) if epilogue.norm else inputs, weight, bias)
-    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
+    return epilogue.store(
+        activate_and_multiply(result, epilogue.activation) if epilogue.activation else result
+    )

@@ -131,19 +131,19 @@ def _one_int4_row(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = triton.cdiv(K, THREADS * 32)
-    OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    OUTPUTS: tl.constexpr = BLOCK_N // 2 if ACTIVATION is not None else BLOCK_N
     if N // OUTPUTS * OUTPUTS == N:  # rows at constant distances need no addresses of their own
-        first, rows = tl.program_id(0).to(tl.int64) * OUTPUTS, weight_rows(0, N, GATED, BLOCK_N)
+        first, rows = tl.program_id(0).to(tl.int64) * OUTPUTS, weight_rows(0, N, ACTIVATION, BLOCK_N)
         codes += first * (K // 4)
         table += first * table_width(K, GROUP, HAS_ZEROS)
     else:
-        rows = weight_rows(tl.program_id(0), N, GATED, BLOCK_N)
+        rows = weight_rows(tl.program_id(0), N, ACTIVATION, BLOCK_N)
     ahead = read_block(codes, table, rows, 0, K, GROUP, HAS_ZEROS, THREADS)
     if BLOCKS > 1:
         prefetch_weights(codes, table, rows, THREADS * 32, K, GROUP, HAS_ZEROS, K - THREADS * 32)
@@ -169,7 +169,7 @@ def _one_int4_row(
     sums = tl.sum(acc + 0.0 * squares, 1)  # rounding to integers would lose an input's NaN
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
-    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
+    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, ACTIVATION, ACCUMULATE)
 
 
 def gemv_takes(weight: FourBit, inputs: Tensor) -> bool:
@@ -181,12 +181,12 @@ def gemv_takes(weight: FourBit, inputs: Tensor) -> bool:
 def gemv(
     inputs: Tensor, weight: FourBit, bias: Tensor | None, epilogue: Epilogue, tiling: GemvTiling
 ) -> Tensor:
-    norm, gated, out, accumulate = epilogue
-    width = weight.n // 2 if gated else weight.n
+    norm, activation, out, accumulate = epilogue
+    width = weight.n // 2 if activation else weight.n
     out = inputs.new_empty(1, width) if out is None else out
     _one_int4_row[(cdiv(weight.n, tiling.block_n),)](
         *(inputs, weight.codes, weight.table, bias, out, *(norm or (None, 0))),
-        *(width, weight.k, weight.group, weight.has_zeros, gated, accumulate),
+        *(width, weight.k, weight.group, weight.has_zeros, activation, accumulate),
         *(tiling.block_n, 32 * tiling.warps),
         num_warps=tiling.warps,
         launch_pdl=card_of(inputs.device).supports_pdl,

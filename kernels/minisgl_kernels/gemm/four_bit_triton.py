@@ -45,7 +45,7 @@ def _four_bit_rows(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -57,7 +57,10 @@ def _four_bit_rows(
 ) -> None:
     """Compute the transposed product, since only the tensor cores' first operand can stay in registers."""
     block, row_block = find_blocks(num_rows, BLOCK_M)
-    rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], weight_rows(block, N, GATED, BLOCK_N)
+    rows, offs_n = (
+        row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
+        weight_rows(block, N, ACTIVATION, BLOCK_N),
+    )
     STEPS: tl.constexpr = triton.cdiv(K, BLOCK_K) // SPLITS
     start = tl.program_id(1) * STEPS * BLOCK_K
     if PREFETCH_K:
@@ -76,11 +79,11 @@ def _four_bit_rows(
         acc = add_product(tile, tl.trans(x), acc)
     sums = apply_factors(tl.trans(acc), factors, offs_n[None, :])
     if SPLITS == 1:
-        store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+        store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, ACTIVATION, ACCUMULATE)
     else:
-        WIDTH: tl.constexpr = 2 * N if GATED else N
+        WIDTH: tl.constexpr = 2 * N if ACTIVATION is not None else N
         partials += (rows * SPLITS + tl.program_id(1)) * WIDTH
-        store_tile(sums, None, partials, block, rows < num_rows, WIDTH, False, False)
+        store_tile(sums, None, partials, block, rows < num_rows, WIDTH, None, False)
 
 
 @triton.jit
@@ -89,20 +92,20 @@ def _add_partials(
     bias: tl.tensor,
     out: tl.tensor,
     N: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Add up a split-K's sums [M, splits, N] in a fixed order, and run the epilogue."""
-    WIDTH: tl.constexpr = 2 * N if GATED else N
+    WIDTH: tl.constexpr = 2 * N if ACTIVATION is not None else N
     block, row = tl.program_id(0), tl.program_id(1)
     columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     wait_for_inputs()
     sums = tl.zeros((1, BLOCK), tl.float32)
     for split in tl.static_range(SPLITS):
         sums += tl.load(partials + (row * SPLITS + split) * WIDTH + columns, columns < WIDTH, other=0.0)
-    store_tile(sums, bias, out + row * N, block, True, N, GATED, ACCUMULATE)
+    store_tile(sums, bias, out + row * N, block, True, N, ACTIVATION, ACCUMULATE)
 
 
 @triton.jit
@@ -152,23 +155,23 @@ def launch(
     inputs: Tensor, weight: FourBit, bias: Tensor | None, epilogue: Epilogue, tiling: rules.Tiling
 ) -> Tensor:
     """Multiply on the tensor cores, with the weight widened in registers."""
-    m, n, (norm, gated, out, accumulate) = len(inputs), weight.n, epilogue
+    m, n, (norm, activation, out, accumulate) = len(inputs), weight.n, epilogue
     tiling = rules.FLOAT32_TILING if inputs.dtype == torch.float32 else tiling
     inputs = rms_norm(inputs, *norm) if norm else inputs
-    width, pdl = n // 2 if gated else n, card_of(inputs.device).supports_pdl
+    width, pdl = n // 2 if activation else n, card_of(inputs.device).supports_pdl
     out = inputs.new_empty(m, width) if out is None else out
     splits = math.gcd(tiling.splits, cdiv(weight.k, tiling.block_k))
     partials = inputs.new_empty(m, splits, n, dtype=torch.float32) if splits > 1 else None
     source = TensorDescriptor.from_tensor(inputs, [tiling.block_m, tiling.block_k]) if tiling.tma else inputs
     _four_bit_rows[cdiv(n, tiling.block_n) * cdiv(m, tiling.block_m), splits](
-        *(source, *weight[:3], bias, out, partials, m, width, *layout_of(weight), gated, accumulate),
+        *(source, *weight[:3], bias, out, partials, m, width, *layout_of(weight), activation, accumulate),
         *(*tiling[:4], splits, tiling.prefetch_k, tiling.tma),
         num_warps=tiling.warps,
         launch_pdl=pdl,
     )
     if splits > 1:
         _add_partials[cdiv(n, _SUM_BLOCK), m](
-            partials, bias, out, width, gated, accumulate, splits, _SUM_BLOCK, launch_pdl=pdl
+            partials, bias, out, width, activation, accumulate, splits, _SUM_BLOCK, launch_pdl=pdl
         )
     return out
 

@@ -45,7 +45,7 @@ def _one_fp8_row(
     eps: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     GROUP_N: tl.constexpr,
@@ -54,7 +54,7 @@ def _one_fp8_row(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """A GEMV. A thread takes runs of eight along K, and scales each run's sum once."""
-    offs_n = weight_rows(tl.program_id(0), N, GATED, BLOCK_N)[:, None]
+    offs_n = weight_rows(tl.program_id(0), N, ACTIVATION, BLOCK_N)[:, None]
     offs_k = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)[None, :]
     weight += offs_n.to(tl.int64) * K
     scales += offs_n if BY_CHANNEL else offs_n // GROUP_N * (K // GROUP_K)
@@ -85,7 +85,7 @@ def _one_fp8_row(
     sums = tl.sum(acc * tile_scales if BY_CHANNEL else acc, 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
-    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
+    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, ACTIVATION, ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=("num_rows", "padded_rows"))
@@ -100,7 +100,7 @@ def _fp8_rows(
     padded_rows: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     GROUP_N: tl.constexpr,
@@ -113,12 +113,12 @@ def _fp8_rows(
 ) -> None:
     """An FP8 GEMM. The tensor cores' sums are coarse, so each group's is scaled and added up in float32."""
     block, row_block = find_blocks(num_rows, BLOCK_M)
-    rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M), weight_rows(block, N, GATED, BLOCK_N)
+    rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M), weight_rows(block, N, ACTIVATION, BLOCK_N)
     real, offs_k = rows < num_rows, tl.arange(0, GROUP_K)
     weight += offs_n.to(tl.int64)[None, :] * K
     if PREFETCH_K:
         prefetch(weight + tl.minimum(tl.arange(0, PREFETCH_K // 128)[:, None] * 128, K - 1))
-    ONE_SCALE: tl.constexpr = not GATED and GROUP_N % BLOCK_N == 0
+    ONE_SCALE: tl.constexpr = ACTIVATION is None and GROUP_N % BLOCK_N == 0
     scales += (block * BLOCK_N if ONE_SCALE else offs_n) // GROUP_N * (1 if BY_CHANNEL else K // GROUP_K)
     wait_for_inputs()
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -137,7 +137,9 @@ def _fp8_rows(
                 acc += partial * row_scales[:, None] * weight_scales[None, :]
     if BY_CHANNEL:
         acc *= tl.load(scales)[None, :]
-    store_tile(acc, bias, out + rows[:, None].to(tl.int64) * N, block, real[:, None], N, GATED, ACCUMULATE)
+    store_tile(
+        acc, bias, out + rows[:, None].to(tl.int64) * N, block, real[:, None], N, ACTIVATION, ACCUMULATE
+    )
 
 
 @triton.jit(do_not_specialize=("num_rows",))
@@ -150,7 +152,7 @@ def _widened_rows(
     num_rows: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     GROUP_N: tl.constexpr,
@@ -162,7 +164,10 @@ def _widened_rows(
 ) -> None:
     """A GEMM in the inputs' type, which widens the weight in registers. `BLOCK_K` divides `GROUP_K`."""
     block, row_block = find_blocks(num_rows, BLOCK_M)
-    rows, offs_n = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], weight_rows(block, N, GATED, BLOCK_N)
+    rows, offs_n = (
+        row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
+        weight_rows(block, N, ACTIVATION, BLOCK_N),
+    )
     inputs += rows.to(tl.int64) * K + tl.arange(0, BLOCK_K)[None, :]
     weight += offs_n.to(tl.int64)[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
     scales += offs_n // GROUP_N * (1 if BY_CHANNEL else K // GROUP_K)
@@ -177,7 +182,7 @@ def _widened_rows(
             acc += tl.dot(x, tile, input_precision="ieee") * tl.load(scales + first // GROUP_K)[None, :]
     if BY_CHANNEL:
         acc *= tl.load(scales)[None, :]
-    store_tile(acc, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+    store_tile(acc, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, ACTIVATION, ACCUMULATE)
 
 
 def fp8_linear(inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -213,13 +218,13 @@ def _widens(inputs: Tensor, epilogue: Epilogue, card: Card) -> bool:
 def _launch(
     inputs: Tensor, weight: Quantised, bias: Tensor | None, epilogue: Epilogue, tiling: Tiling, card: Card
 ) -> Tensor:
-    m, (n, k), (norm, gated, out, accumulate) = inputs.shape[0], weight.values.shape, epilogue
-    width, by_channel = n // 2 if gated else n, weight.by_channel
+    m, (n, k), (norm, activation, out, accumulate) = inputs.shape[0], weight.values.shape, epilogue
+    width, by_channel = n // 2 if activation else n, weight.by_channel
     out = inputs.new_empty(m, width) if out is None else out
     grid = (cdiv(n, tiling.block_n) * cdiv(m, tiling.block_m),)
     group = math.gcd(k, _INPUT_GROUP) if by_channel else weight.group_k
     tensors = (fp8_argument(weight.values, card), weight.scales, bias, out)
-    constants = (width, k, gated, accumulate, by_channel, weight.group_n, group, tiling.block_n)
+    constants = (width, k, activation, accumulate, by_channel, weight.group_n, group, tiling.block_n)
     options = {"num_warps": tiling.warps, "launch_pdl": card.supports_pdl}
     if tiling.block_m == 1:
         _one_fp8_row[grid](inputs, *tensors, *(norm or (None, 0)), *constants, tiling.block_k, **options)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minisgl_kernels.elementwise.activation import invariant_activate_and_multiply
 from minisgl_kernels.gemm.epilogue import BareGemm, Epilogue, unfused
 
 _BLOCK_M = 8
@@ -26,12 +27,6 @@ def invariant_unfused(
     padded, norm_only = F.pad(inputs, (0, 0, 0, -len(inputs) % _BLOCK_M)), Epilogue(epilogue.norm)
     tiles = [unfused(gemm, tile.clone(), weight, bias, norm_only) for tile in padded.split(_BLOCK_M)]
     result = torch.cat(tiles)[: len(inputs)]
-    if epilogue.gated:
-        gate, up = result.float().chunk(2, dim=1)
-        result = (gate * sigmoid(gate) * up).to(result.dtype)
+    if epilogue.activation:
+        result = invariant_activate_and_multiply(result, epilogue.activation)
     return epilogue.store(result)
-
-
-def sigmoid(numbers: Tensor) -> Tensor:
-    """A batch-invariant sigmoid. On a CPU, PyTorch's own rounds differently at the end of a tensor."""
-    return 1 / (1 + (-numbers).exp())

@@ -23,7 +23,7 @@ def _many_rows(
     num_rows: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -34,13 +34,13 @@ def _many_rows(
     wait_for_inputs()
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, K, BLOCK_K):
-        if GATED:
+        if ACTIVATION is not None:
             tile = tl.reshape(weight.load([block * (BLOCK_N // 2), 0, first]), (BLOCK_N, BLOCK_K))
         else:
             tile = weight.load([block * BLOCK_N, first])
         acc = tl.dot(inputs.load([row_block * BLOCK_M, first]), tl.trans(tile), acc)
     rows = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    store_tile(acc, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+    store_tile(acc, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, ACTIVATION, ACCUMULATE)
 
 
 def invariant_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -57,18 +57,18 @@ def _by_tma(
 ) -> Tensor:
     """Multiply inputs that are normed already."""
     m, (n, k), (block_m, block_n, block_k) = len(inputs), weight.shape, tiling[:3]
-    _, gated, out, accumulate = epilogue
-    width = n // 2 if gated else n
+    _, activation, out, accumulate = epilogue
+    width = n // 2 if activation else n
     out = inputs.new_empty(m, width) if out is None else out
     tiles = (
         # The gate's rows alternate with the up projection's, as `store_tile` expects them.
         TensorDescriptor(weight, [width, 2, k], [k, width * k, 1], [block_n // 2, 2, block_k])
-        if gated
+        if activation
         else TensorDescriptor.from_tensor(weight, [block_n, block_k])
     )
     _many_rows[(cdiv(n, block_n) * cdiv(m, block_m),)](
         *(TensorDescriptor.from_tensor(inputs, [block_m, block_k]), tiles, bias, out, m),
-        *(width, k, gated, accumulate, block_m, block_n, block_k),
+        *(width, k, activation, accumulate, block_m, block_n, block_k),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=card_of(inputs.device).supports_pdl,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
-from minisgl_kernels.elementwise.activation_triton import silu_and_multiply
+from minisgl_kernels.elementwise.activation_triton import activate, activate_and_multiply
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.linear_tiling import Tiling, choose_tiling
@@ -17,10 +17,14 @@ _GROUP_M = tl.constexpr(16)  # how many blocks along M are visited together
 
 
 @triton.jit
-def weight_rows(block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def weight_rows(
+    block: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
     """Index a block's rows of the weight. Gate and up rows alternate; past N, the last repeats."""
     offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    return tl.minimum(offs_n // 2, N - 1) + offs_n % 2 * N if GATED else tl.minimum(offs_n, N - 1)
+    return (
+        tl.minimum(offs_n, N - 1) if ACTIVATION is None else tl.minimum(offs_n // 2, N - 1) + offs_n % 2 * N
+    )
 
 
 @triton.jit
@@ -41,15 +45,15 @@ def store_tile(
     block: tl.tensor,
     real_rows: tl.tensor,
     N: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
     """Add the bias to a tile of sums, apply the gate, and store it or add it to `out`."""
     if bias is not None:
-        acc += tl.load(bias + weight_rows(block, N, GATED, acc.shape[1]))[None, :]
-    if GATED:
+        acc += tl.load(bias + weight_rows(block, N, ACTIVATION, acc.shape[1]))[None, :]
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
-        acc = gate * tl.sigmoid(gate) * up
+        acc = activate(gate, up, ACTIVATION)
     columns = block * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     inside = real_rows & (columns < N)
     if ACCUMULATE:
@@ -67,7 +71,7 @@ def _one_row(
     eps: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -75,7 +79,7 @@ def _one_row(
 ) -> None:
     """A GEMV. Without tensor cores a program can take very few outputs, so there are enough for any card."""
     offs_k = tl.arange(0, BLOCK_K)[None, :]
-    weight += weight_rows(tl.program_id(0), N, GATED, BLOCK_N).to(tl.int64)[:, None] * K
+    weight += weight_rows(tl.program_id(0), N, ACTIVATION, BLOCK_N).to(tl.int64)[:, None] * K
     tile = tl.load(weight + offs_k, offs_k < K, other=0.0, eviction_policy="evict_first")
     if PREFETCH_K > BLOCK_K and K > BLOCK_K:
         prefetch(weight + tl.minimum(BLOCK_K + tl.arange(0, PREFETCH_K // 64)[None, :] * 64, K - 1))
@@ -93,7 +97,7 @@ def _one_row(
     sums = tl.sum(acc, 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
-    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, GATED, ACCUMULATE)
+    store_tile(sums[None, :], bias, out, tl.program_id(0), True, N, ACTIVATION, ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=("num_rows",))
@@ -105,7 +109,7 @@ def _few_rows(
     num_rows: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -115,7 +119,7 @@ def _few_rows(
 ) -> None:
     block, row_block = find_blocks(num_rows, BLOCK_M)
     rows = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    weight += weight_rows(block, N, GATED, BLOCK_N).to(tl.int64)[None, :] * K
+    weight += weight_rows(block, N, ACTIVATION, BLOCK_N).to(tl.int64)[None, :] * K
     if PREFETCH_K:
         prefetch(weight + tl.minimum(tl.arange(0, PREFETCH_K // 64)[:, None] * 64, K - 1))
     wait_for_inputs()
@@ -133,7 +137,7 @@ def _few_rows(
         x = tl.load(inputs + rows * K + first + across, (rows < num_rows) & (across < left), other=0.0)
         acc = tl.dot(x, tl.load(weight + first + down, down < left, other=0.0), acc, input_precision="ieee")
     sums = acc if SPLIT_K == 1 else tl.sum(acc, 0)
-    store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, GATED, ACCUMULATE)
+    store_tile(sums, bias, out + rows.to(tl.int64) * N, block, rows < num_rows, N, ACTIVATION, ACCUMULATE)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -149,12 +153,12 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilog
 def launch(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, tiling: Tiling) -> Tensor:
     """Launch the kernel for a tiling. Only that of one row fuses the norm; the others need normed inputs."""
     m, (n, k), card = inputs.shape[0], weight.shape, card_of(inputs.device)
-    norm, gated, out, accumulate = epilogue
-    width = n // 2 if gated else n
+    norm, activation, out, accumulate = epilogue
+    width = n // 2 if activation else n
     out = inputs.new_empty(m, width) if out is None else out
     grid = (cdiv(n, tiling.block_n) * cdiv(m, tiling.block_m),)
     tensors = (inputs, weight, bias, out)
-    constants = (width, k, gated, accumulate, tiling.block_n, tiling.block_k, tiling.prefetch_k)
+    constants = (width, k, activation, accumulate, tiling.block_n, tiling.block_k, tiling.prefetch_k)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": card.supports_pdl}
     if tiling.block_m == 1:
         _one_row[grid](*tensors, *(norm or (None, 0)), *constants, **options)
@@ -165,11 +169,11 @@ def launch(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilog
 
 def _by_cublas(inputs: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Multiply inputs that are normed already."""
-    _, gated, out, accumulate = epilogue
-    if out is not None and bias is None and not gated:
+    _, activation, out, accumulate = epilogue
+    if out is not None and bias is None and not activation:
         if accumulate:
             return out.addmm_(inputs, weight.T)
         if inputs.is_cuda and out.dtype != inputs.dtype:
             return torch.mm(inputs, weight.T, out_dtype=out.dtype, out=out)
     result = torch.nn.functional.linear(inputs, weight, bias)
-    return epilogue.store(silu_and_multiply(result) if gated else result)
+    return epilogue.store(activate_and_multiply(result, activation) if activation else result)

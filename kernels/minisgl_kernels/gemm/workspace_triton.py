@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from minisgl_kernels.elementwise.activation_triton import silu_and_multiply
+from minisgl_kernels.elementwise.activation_triton import activate_and_multiply
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.four_bit import workspace_rows
@@ -32,4 +32,6 @@ def through_workspace(
 def finish(result: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Add the bias to what cuBLAS returned, and run the rest of the epilogue."""
     result = result if bias is None else result.add_(bias)
-    return epilogue.store(silu_and_multiply(result) if epilogue.gated else result)
+    return epilogue.store(
+        activate_and_multiply(result, epilogue.activation) if epilogue.activation else result
+    )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue, Gemm
@@ -12,6 +13,7 @@ from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 
 Stack = Tensor | Quantised | FourBit  # one projection of all the experts: [experts, N, K]
+Biases = tuple[Tensor | None, Tensor | None]  # of `gate_up` and of `down`, each [experts, N]
 
 
 def run_experts(
@@ -23,14 +25,17 @@ def run_experts(
     out: Tensor,
     norm: Norm | None = None,
     accumulate: bool = True,
+    activation: Activation = SILU,
+    biases: Biases = (None, None),
 ) -> None:
-    """Add the weighted sum of the chosen experts' SwiGLU outputs to `out` [tokens, hidden], or overwrite it.
+    """Add the weighted sum of the chosen experts' outputs to `out` [tokens, hidden], or overwrite it.
 
     `gate_up` is [experts, 2 x width, hidden], with the gate first, and `down` is [experts, hidden, width].
     `norm` is applied to `hidden` first, which may be `out` itself. Given more than one token and FP8 weights
     that fill blocks of 128 x 128, the Triton twin rounds each GEMM's inputs to FP8 too, if the card has FP8.
     """
-    total = _one_by_one(linear, rms_norm(hidden, *norm) if norm else hidden, gate_up, down, choices, weights)
+    hidden = rms_norm(hidden, *norm) if norm else hidden
+    total = _one_by_one(linear, hidden, gate_up, down, choices, weights, activation, biases)
     Epilogue(out=out, accumulate=accumulate).store(total)
 
 
@@ -43,10 +48,12 @@ def invariant_run_experts(
     out: Tensor,
     norm: Norm | None = None,
     accumulate: bool = True,
+    activation: Activation = SILU,
+    biases: Biases = (None, None),
 ) -> None:
     """The batch-invariant form of `run_experts`. It never rounds inputs to FP8."""
     hidden = rms_norm(hidden, *norm) if norm else hidden
-    total = _one_by_one(invariant_linear, hidden, gate_up, down, choices, weights)
+    total = _one_by_one(invariant_linear, hidden, gate_up, down, choices, weights, activation, biases)
     Epilogue(out=out, accumulate=accumulate).store(total)
 
 
@@ -58,13 +65,23 @@ def values_of(stack: Stack) -> Tensor:
 
 
 def _one_by_one(
-    gemm: Gemm, hidden: Tensor, gate_up: Stack, down: Stack, choices: Tensor, weights: Tensor
+    gemm: Gemm,
+    hidden: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    choices: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    biases: Biases,
 ) -> Tensor:
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in choices.unique().tolist():
         tokens, places = (choices == expert).nonzero(as_tuple=True)
-        widened = gemm(hidden[tokens], _one_of(gate_up, expert, hidden.dtype), None, Epilogue(gated=True))
-        result = gemm(widened, _one_of(down, expert, hidden.dtype), None, Epilogue())
+        first, second = (None if bias is None else bias[expert] for bias in biases)
+        widened = gemm(
+            hidden[tokens], _one_of(gate_up, expert, hidden.dtype), first, Epilogue(None, activation)
+        )
+        result = gemm(widened, _one_of(down, expert, hidden.dtype), second, Epilogue())
         total[tokens] += result * weights[tokens, places, None]
     return total
 

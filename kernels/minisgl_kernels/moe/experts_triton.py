@@ -6,12 +6,13 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.four_bit_gemv_triton import gemv_takes
 from minisgl_kernels.moe import experts_tiling as rules
-from minisgl_kernels.moe.experts import Stack, values_of
+from minisgl_kernels.moe.experts import Biases, Stack, values_of
 from minisgl_kernels.moe.four_bit_grouped_gemm_triton import four_bit_grouped_gemm
 from minisgl_kernels.moe.four_bit_one_token_triton import four_bit_down_gemv, four_bit_gate_up_gemv
 from minisgl_kernels.moe.fp8_grouped_gemm_triton import fp8_grouped_gemm, suits_fp8
@@ -30,6 +31,8 @@ def run_experts(
     out: Tensor,
     norm: Norm | None = None,
     accumulate: bool = True,
+    activation: Activation = SILU,
+    biases: Biases = (None, None),
 ) -> None:
     if len(hidden) == 1:
         first, second = (
@@ -38,17 +41,18 @@ def run_experts(
         )
         if first and second:
             if isinstance(gate_up, FourBit):
-                widened = four_bit_gate_up_gemv(hidden, norm, gate_up, choices, first)
+                widened = four_bit_gate_up_gemv(hidden, norm, gate_up, biases[0], choices, activation, first)
             else:
-                widened = gate_up_gemv(hidden, norm, gate_up, choices, first)
+                widened = gate_up_gemv(hidden, norm, gate_up, biases[0], choices, activation, first)
             if isinstance(down, FourBit):
-                four_bit_down_gemv(widened, down, choices, weights, out, accumulate, second)
+                four_bit_down_gemv(widened, down, biases[1], choices, weights, out, accumulate, second)
             else:
-                down_gemv(widened, down, choices, weights, out, accumulate, second)
+                down_gemv(widened, down, biases[1], choices, weights, out, accumulate, second)
             return
     groups = group_pairs(choices, len(values_of(gate_up)))
-    widened = _multiply(rms_norm(hidden, *norm) if norm else hidden, gate_up, groups, gated=True)
-    combine(_multiply(widened, down, groups, gated=False), weights, out, accumulate)
+    hidden = rms_norm(hidden, *norm) if norm else hidden
+    widened = _multiply(hidden, gate_up, biases[0], groups, activation)
+    combine(_multiply(widened, down, biases[1], groups, None), weights, out, accumulate)
 
 
 def invariant_run_experts(
@@ -60,11 +64,13 @@ def invariant_run_experts(
     out: Tensor,
     norm: Norm | None = None,
     accumulate: bool = True,
+    activation: Activation = SILU,
+    biases: Biases = (None, None),
 ) -> None:
     groups = group_pairs(choices, len(values_of(gate_up)))
     hidden = rms_norm(hidden, *norm) if norm else hidden
-    widened = _invariant_multiply(hidden, gate_up, groups, gated=True)
-    combine(_invariant_multiply(widened, down, groups, gated=False), weights, out, accumulate)
+    widened = _invariant_multiply(hidden, gate_up, biases[0], groups, activation)
+    combine(_invariant_multiply(widened, down, biases[1], groups, None), weights, out, accumulate)
 
 
 def _gemv_tiling(hidden: Tensor, stack: Stack, choices: Tensor, gated: bool) -> rules.GemvTiling | None:
@@ -74,21 +80,28 @@ def _gemv_tiling(hidden: Tensor, stack: Stack, choices: Tensor, gated: bool) -> 
     return rules.gemv_tiling(2 if gated else choices.shape[1], values.shape[2], values.element_size(), gated)
 
 
-def _multiply(inputs: Tensor, stack: Stack, groups: Groups, gated: bool) -> Tensor:
+def _multiply(
+    inputs: Tensor, stack: Stack, bias: Tensor | None, groups: Groups, activation: Activation | None
+) -> Tensor:
     sizes, large = (groups.pairs, groups.experts), card_of(inputs.device).has_large_tiles
+    gated = activation is not None
     if isinstance(stack, FourBit):
-        return four_bit_grouped_gemm(inputs, stack, groups, gated, rules.four_bit_tiling(*sizes, large))
+        return four_bit_grouped_gemm(
+            inputs, stack, bias, groups, activation, rules.four_bit_tiling(*sizes, large)
+        )
     if groups.tokens > 1 and suits_fp8(stack):
-        return fp8_grouped_gemm(inputs, stack, groups, gated, rules.fp8_tiling(*sizes, gated))
+        return fp8_grouped_gemm(inputs, stack, bias, groups, activation, rules.fp8_tiling(*sizes, gated))
     # A scale's partial sums would not fit the registers beside a large tile's totals.
     large &= isinstance(stack, Tensor) and inputs.element_size() == 2
-    return grouped_gemm(inputs, stack, groups, gated, rules.widening_tiling(*sizes, gated, large))
+    return grouped_gemm(inputs, stack, bias, groups, activation, rules.widening_tiling(*sizes, gated, large))
 
 
-def _invariant_multiply(inputs: Tensor, stack: Stack, groups: Groups, gated: bool) -> Tensor:
+def _invariant_multiply(
+    inputs: Tensor, stack: Stack, bias: Tensor | None, groups: Groups, activation: Activation | None
+) -> Tensor:
     if isinstance(stack, FourBit):
-        return four_bit_grouped_gemm(inputs, stack, groups, gated, rules.INVARIANT_FOUR_BIT_TILING)
-    return grouped_gemm(inputs, stack, groups, gated, rules.INVARIANT_TILING)
+        return four_bit_grouped_gemm(inputs, stack, bias, groups, activation, rules.INVARIANT_FOUR_BIT_TILING)
+    return grouped_gemm(inputs, stack, bias, groups, activation, rules.INVARIANT_TILING)
 
 
 @triton.jit

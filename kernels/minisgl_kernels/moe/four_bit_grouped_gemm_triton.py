@@ -7,6 +7,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.four_bit_tiles_triton import add_product, apply_factors, layout_of, read_weights
 from minisgl_kernels.gemm.linear_triton import store_tile, weight_rows
@@ -21,13 +22,14 @@ def _four_bit_grouped_gemm(
     codes: tl.tensor,
     table: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     num_tokens: int,
     EXPERTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     KIND: tl.constexpr,
@@ -42,13 +44,13 @@ def _four_bit_grouped_gemm(
 
     The product is transposed, since only the tensor cores' first operand can stay in registers.
     """
-    ROWS: tl.constexpr = 2 * N if GATED else N
+    ROWS: tl.constexpr = 2 * N if ACTIVATION is not None else N
     tile, block = tl.program_id(0) // tl.cdiv(ROWS, BLOCK_N), tl.program_id(0) % tl.cdiv(ROWS, BLOCK_N)
     wait_for_inputs()
     expert, pairs, real = find_pairs(tile, members, counts, num_tokens, EXPERTS, BLOCK_PAIRS)
     if expert >= EXPERTS:
         return
-    rows, offs_k = expert * ROWS + weight_rows(block, N, GATED, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    rows, offs_k = expert * ROWS + weight_rows(block, N, ACTIVATION, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
     inputs += (pairs.to(tl.int32) // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K + offs_k
     acc = tl.zeros((BLOCK_N, BLOCK_PAIRS), tl.float32)
     for step in tl.range(triton.cdiv(K, BLOCK_K), num_stages=STAGES):
@@ -58,18 +60,25 @@ def _four_bit_grouped_gemm(
         weights = read_weights(codes, table, rows, first, K, KIND, GROUP, HAS_ZEROS, BLOCK_K, x.dtype)
         acc = add_product(weights, tl.trans(x), acc)
     sums = apply_factors(tl.trans(acc), factors, rows[None, :])
-    store_tile(sums, None, out + pairs[:, None] * N, block, real[:, None], N, GATED, False)
+    if bias is not None:
+        bias += expert * ROWS
+    store_tile(sums, bias, out + pairs[:, None] * N, block, real[:, None], N, ACTIVATION, False)
 
 
 def four_bit_grouped_gemm(
-    inputs: Tensor, stack: FourBit, groups: Groups, gated: bool, tiling: GroupedTiling
+    inputs: Tensor,
+    stack: FourBit,
+    bias: Tensor | None,
+    groups: Groups,
+    activation: Activation | None,
+    tiling: GroupedTiling,
 ) -> Tensor:
     """`grouped_gemm` for a 4-bit stack."""
     tiling = FLOAT32_FOUR_BIT_TILING if inputs.dtype == torch.float32 else tiling
-    out = inputs.new_empty(groups.pairs, stack.n // 2 if gated else stack.n)
+    out = inputs.new_empty(groups.pairs, stack.n // 2 if activation else stack.n)
     _four_bit_grouped_gemm[(groups.most_tiles(tiling.block_pairs) * cdiv(stack.n, tiling.block_n),)](
-        *(inputs, *stack[:3], out, *groups[:4], groups.pairs // len(inputs)),
-        *(gated, out.shape[1], *layout_of(stack), *tiling[:4]),
+        *(inputs, *stack[:3], bias, out, *groups[:4], groups.pairs // len(inputs)),
+        *(activation, out.shape[1], *layout_of(stack), *tiling[:4]),
         num_warps=tiling.warps,
         maxnreg=tiling.registers,
         launch_pdl=card_of(inputs.device).supports_pdl,

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.four_bit import FourBit
 from minisgl_kernels.gemm.four_bit_gemv_triton import gemv_takes, multiply_block, read_block, split_four
 from minisgl_kernels.gemm.four_bit_tiles_triton import CHUNK, apply_factors, layout_of, read_weights
 from minisgl_kernels.gemm.linear_triton import store_tile, weight_rows
 from minisgl_kernels.moe.experts_tiling import GemvTiling, threads_for
+from minisgl_kernels.moe.one_token_triton import weighted_biases
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
 
@@ -88,8 +90,10 @@ def _four_bit_gate_up_gemv(
     codes: tl.tensor,
     table: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     choices: tl.tensor,
     out: tl.tensor,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     KIND: tl.constexpr,
@@ -99,25 +103,28 @@ def _four_bit_gate_up_gemv(
     BLOCK_N: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """A program computes a few SwiGLU outputs of one chosen expert."""
+    """A program computes a few gated outputs of one chosen expert."""
     block, place = tl.program_id(0), tl.program_id(1)
     if norm is not None:
         gains = _read_vectors(norm, 1, K, THREADS)
     wait_for_inputs()
-    rows = tl.load(choices + place) * 2 * N + weight_rows(block, N, True, 2 * BLOCK_N)
+    rows = tl.load(choices + place) * 2 * N + weight_rows(block, N, ACTIVATION, 2 * BLOCK_N)
     x = _read_vectors(hidden, 1, K, THREADS)
     held = _read_rows(
         codes, table, rows, K, KIND, GROUP, HAS_ZEROS, AS_INTEGERS, THREADS, out.dtype.element_ty
     )
+    if bias is not None:
+        biases = tl.load(bias + rows)
     if norm is not None:
         squares = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]
         x = (x[0] * gains[0], x[1] * gains[1], x[2] * gains[2], x[3] * gains[3])
     sums = tl.sum(_multiply(held, x, HAS_ZEROS, 2 * BLOCK_N, table.dtype.element_ty), 1)
     if norm is not None:
         sums *= tl.rsqrt(tl.sum(squares) / K + eps)
-    store_tile(
-        apply_factors(sums, factors, rows)[None, :], None, out + place * N, block, True, N, True, False
-    )
+    sums = apply_factors(sums, factors, rows)
+    if bias is not None:
+        sums += biases
+    store_tile(sums[None, :], None, out + place * N, block, True, N, ACTIVATION, False)
 
 
 @triton.jit
@@ -126,6 +133,7 @@ def _four_bit_down_gemv(
     codes: tl.tensor,
     table: tl.tensor,
     factors: tl.tensor,
+    bias: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
@@ -153,6 +161,8 @@ def _four_bit_down_gemv(
     shares = tl.load(weights + places, places < PER_TOKEN, other=0.0, cache_modifier=".cg")
     shares = apply_factors(tl.broadcast_to(shares, rows.shape), factors, rows)
     residual = tl.load(out + columns, columns < N, cache_modifier=".cg") if ACCUMULATE else 0.0
+    if bias is not None:
+        residual += weighted_biases(bias, choices, weights, columns, PER_TOKEN, N)
     wait_for_inputs()
     x = _read_vectors(inputs, PER_TOKEN, K, THREADS)
     sums = _multiply(held, x, HAS_ZEROS, BLOCK_N, table.dtype.element_ty)
@@ -161,13 +171,19 @@ def _four_bit_down_gemv(
 
 
 def four_bit_gate_up_gemv(
-    hidden: Tensor, norm: Norm | None, stack: FourBit, choices: Tensor, tiling: GemvTiling
+    hidden: Tensor,
+    norm: Norm | None,
+    stack: FourBit,
+    bias: Tensor | None,
+    choices: Tensor,
+    activation: Activation,
+    tiling: GemvTiling,
 ) -> Tensor:
     """`gate_up_gemv` for a 4-bit stack."""
     per_token, n = choices.shape[1], stack.n // 2
     out = hidden.new_empty(per_token, n)
     _four_bit_gate_up_gemv[(cdiv(n, tiling.block_n), per_token)](
-        *(hidden, *(norm or (None, 0)), *stack[:3], choices, out, n),
+        *(hidden, *(norm or (None, 0)), *stack[:3], bias, choices, out, activation, n),
         *(*layout_of(stack), gemv_takes(stack, hidden), tiling.block_n, threads_for(stack.k)),
         num_warps=tiling.warps,
         launch_pdl=card_of(hidden.device).supports_pdl,
@@ -178,6 +194,7 @@ def four_bit_gate_up_gemv(
 def four_bit_down_gemv(
     inputs: Tensor,
     stack: FourBit,
+    bias: Tensor | None,
     choices: Tensor,
     weights: Tensor,
     out: Tensor,
@@ -186,7 +203,7 @@ def four_bit_down_gemv(
 ) -> None:
     """`down_gemv` for a 4-bit stack."""
     _four_bit_down_gemv[(cdiv(stack.n, tiling.block_n),)](
-        *(inputs, *stack[:3], choices, weights, out, accumulate, len(inputs), stack.n),
+        *(inputs, *stack[:3], bias, choices, weights, out, accumulate, len(inputs), stack.n),
         *(*layout_of(stack), gemv_takes(stack, inputs), tiling.block_n, threads_for(stack.k)),
         num_warps=tiling.warps,
         launch_pdl=card_of(out.device).supports_pdl,

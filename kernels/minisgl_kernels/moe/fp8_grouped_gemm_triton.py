@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels.card import card_of
+from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.gemm.fp8_inputs_triton import round_inputs
 from minisgl_kernels.gemm.linear_triton import store_tile
 from minisgl_kernels.gemm.quantised import Quantised
@@ -26,13 +27,14 @@ def _fp8_grouped_gemm(
     padded_rows: int,
     matrices: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     num_tokens: int,
     EXPERTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -42,7 +44,7 @@ def _fp8_grouped_gemm(
     STAGES: tl.constexpr,
 ) -> None:
     """A program computes a block of outputs for a block of one expert's pairs."""
-    HALVES: tl.constexpr = 2 if GATED else 1
+    HALVES: tl.constexpr = 2 if ACTIVATION is not None else 1
     OUTPUTS: tl.constexpr = BLOCK_N // HALVES
     tl.static_assert(GROUP % OUTPUTS == 0, "a tile's outputs must lie in one block of scales")
     # Hopper's FP8 instruction takes 64 rows on its left, so for fewer pairs the weight goes there.
@@ -75,7 +77,9 @@ def _fp8_grouped_gemm(
     sums = tl.trans(acc) if SWAPPED else acc
     if BY_CHANNEL:
         sums *= tl.load(scales + offs_n)[None, :]
-    store_tile(sums, None, out + pairs[:, None] * N, block, real[:, None], N, GATED, False)
+    if bias is not None:
+        bias += expert * HALVES * N
+    store_tile(sums, bias, out + pairs[:, None] * N, block, real[:, None], N, ACTIVATION, False)
 
 
 def suits_fp8(stack: Stack) -> TypeGuard[Quantised]:
@@ -88,14 +92,29 @@ def suits_fp8(stack: Stack) -> TypeGuard[Quantised]:
 
 
 def fp8_grouped_gemm(
-    inputs: Tensor, stack: Quantised, groups: Groups, gated: bool, tiling: GroupedTiling
+    inputs: Tensor,
+    stack: Quantised,
+    bias: Tensor | None,
+    groups: Groups,
+    activation: Activation | None,
+    tiling: GroupedTiling,
 ) -> Tensor:
     """`grouped_gemm` for a stack that `suits_fp8`."""
     _, rows, k = stack.values.shape
     values, scales = round_inputs(inputs, None, _GROUP)
-    out = inputs.new_empty(groups.pairs, rows // 2 if gated else rows)
+    out = inputs.new_empty(groups.pairs, rows // 2 if activation else rows)
     _fp8_grouped_gemm[(groups.most_tiles(tiling.block_pairs) * (rows // tiling.block_n),)](
-        *(values, scales, len(values), *stack[:2], out, *groups[:4], groups.pairs // len(inputs), gated),
+        *(
+            values,
+            scales,
+            len(values),
+            *stack[:2],
+            bias,
+            out,
+            *groups[:4],
+            groups.pairs // len(inputs),
+            activation,
+        ),
         *(stack.by_channel, out.shape[1], k, _GROUP, tiling.block_pairs, tiling.block_n, tiling.stages),
         num_warps=tiling.warps,
         maxnreg=tiling.registers,

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.elementwise.activation import Activation
+from minisgl_kernels.elementwise.activation_triton import activate
 from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.moe.experts import values_of
@@ -47,13 +49,14 @@ def _grouped_gemm(
     scales: tl.tensor,
     GROUP_N: tl.constexpr,
     GROUP_K: tl.constexpr,
+    bias: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     num_tokens: int,
     EXPERTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -68,35 +71,44 @@ def _grouped_gemm(
         return
     columns, offs_k = column_block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     inputs += (pairs // PAIRS_PER_INPUT * K)[:, None] + offs_k[None, :]
-    offs_n = expert * (2 if GATED else 1) * N + columns % N
+    offs_n = expert * (2 if ACTIVATION is not None else 1) * N + columns % N
     acc, up = tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32), tl.zeros((BLOCK_PAIRS, BLOCK_N), tl.float32)
     for first in range(0, K, BLOCK_K):
         inside = (offs_k < K - first) | (K % BLOCK_K == 0)
         x = tl.load(inputs + first, real[:, None] & inside[None, :], other=0.0)
         acc = _accumulate(acc, x, matrices, scales, offs_n, first, K, GROUP_N, GROUP_K, BLOCK_K)
-        if GATED:
+        if ACTIVATION is not None:
             up = _accumulate(up, x, matrices, scales, offs_n + N, first, K, GROUP_N, GROUP_K, BLOCK_K)
     if scales is not None and GROUP_K is None:
         acc *= tl.load(scales + offs_n)[None, :]
-        if GATED:
+        if ACTIVATION is not None:
             up *= tl.load(scales + offs_n + N)[None, :]
-    if GATED:
-        acc = acc * tl.sigmoid(acc) * up
+    if bias is not None:
+        acc += tl.load(bias + offs_n)[None, :]
+        if ACTIVATION is not None:
+            up += tl.load(bias + offs_n + N)[None, :]
+    if ACTIVATION is not None:
+        acc = activate(acc, up, ACTIVATION)
     tl.store(out + pairs[:, None] * N + columns[None, :], acc, real[:, None] & (columns < N)[None, :])
 
 
 def grouped_gemm(
-    inputs: Tensor, stack: Tensor | Quantised, groups: Groups, gated: bool, tiling: GroupedTiling
+    inputs: Tensor,
+    stack: Tensor | Quantised,
+    bias: Tensor | None,
+    groups: Groups,
+    activation: Activation | None,
+    tiling: GroupedTiling,
 ) -> Tensor:
     """Multiply each pair's input by its expert's matrix. `inputs` has a row for each token, or each pair."""
-    halves = 2 if gated else 1
+    halves = 2 if activation else 1
     n, block_n = values_of(stack).shape[1] // halves, tiling.block_n // halves
     block_k = tiling.block_k * 2 // inputs.element_size()
     if isinstance(stack, Quantised) and not stack.by_channel:
         block_k = math.gcd(block_k, stack.group_k)
     out = inputs.new_empty(groups.pairs, n)
     _grouped_gemm[(groups.most_tiles(tiling.block_pairs) * cdiv(n, block_n),)](
-        *(inputs, *stack_arguments(stack), out, *groups[:4], groups.pairs // len(inputs), gated),
+        *(inputs, *stack_arguments(stack), bias, out, *groups[:4], groups.pairs // len(inputs), activation),
         *(n, inputs.shape[1], tiling.block_pairs, block_n, block_k),
         num_warps=tiling.warps,
         maxnreg=tiling.registers,

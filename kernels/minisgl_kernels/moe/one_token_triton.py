@@ -9,6 +9,8 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.elementwise.activation import Activation
+from minisgl_kernels.elementwise.activation_triton import activate
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
 from minisgl_kernels.gemm.quantised import Quantised
@@ -55,6 +57,25 @@ def _sum_runs(tile: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def weighted_biases(
+    bias: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    columns: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Add up some columns of the chosen experts' down biases, each times its expert's weight."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for place in tl.static_range(PER_TOKEN):
+        expert = tl.load(choices + place, cache_modifier=".cg")
+        total += tl.load(weights + place, cache_modifier=".cg") * tl.load(
+            bias + expert * N + columns, columns < N
+        )
+    return total
+
+
+@triton.jit
 def _gate_up_gemv(
     hidden: tl.tensor,
     norm: tl.tensor,
@@ -63,14 +84,16 @@ def _gate_up_gemv(
     scales: tl.tensor,
     GROUP_N: tl.constexpr,
     GROUP_K: tl.constexpr,
+    bias: tl.tensor,
     choices: tl.tensor,
     out: tl.tensor,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program computes a few SwiGLU outputs of one chosen expert."""
+    """A program computes a few gated outputs of one chosen expert."""
     place, offs_k = tl.program_id(1), tl.arange(0, BLOCK_K)[None, :]
     if norm is not None:
         gains = tl.load(norm + offs_k, offs_k < K, other=0.0)
@@ -83,7 +106,10 @@ def _gate_up_gemv(
         x *= tl.rsqrt(tl.sum(x * x) / K + eps) * gains.to(tl.float32)
     gate, up = tl.sum(_sum_runs(gates, gate_scales, x), 1), tl.sum(_sum_runs(ups, up_scales, x), 1)
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    tl.store(out + place * N + columns, gate * tl.sigmoid(gate) * up, columns < N)
+    if bias is not None:
+        gate += tl.load(bias + matrix * N + columns, columns < N)
+        up += tl.load(bias + (matrix + 1) * N + columns, columns < N)
+    tl.store(out + place * N + columns, activate(gate, up, ACTIVATION), columns < N)
 
 
 @triton.jit
@@ -93,6 +119,7 @@ def _down_gemv(
     scales: tl.tensor,
     GROUP_N: tl.constexpr,
     GROUP_K: tl.constexpr,
+    bias: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
@@ -113,6 +140,8 @@ def _down_gemv(
         tiles += (_load_rows(matrices, scales, GROUP_N, GROUP_K, expert, N, K, BLOCK_N, BLOCK_K),)  # type: ignore[assignment]
         shares += (tl.load(weights + place, cache_modifier=".cg"),)  # type: ignore[assignment]
     residual = tl.load(out + columns, columns < N, cache_modifier=".cg") if ACCUMULATE else 0.0
+    if bias is not None:
+        residual += weighted_biases(bias, choices, weights, columns, PER_TOKEN, N)
     wait_for_inputs()
     for place in tl.static_range(PER_TOKEN):
         xs += (tl.load(inputs + place * K + offs_k, offs_k < K, other=0.0),)  # type: ignore[assignment]
@@ -123,13 +152,19 @@ def _down_gemv(
 
 
 def gate_up_gemv(
-    hidden: Tensor, norm: Norm | None, stack: Tensor | Quantised, choices: Tensor, tiling: GemvTiling
+    hidden: Tensor,
+    norm: Norm | None,
+    stack: Tensor | Quantised,
+    bias: Tensor | None,
+    choices: Tensor,
+    activation: Activation,
+    tiling: GemvTiling,
 ) -> Tensor:
-    """Turn one token [1, hidden] into its experts' SwiGLU outputs [per_token, width]."""
+    """Turn one token [1, hidden] into its experts' gated outputs [per_token, width]."""
     per_token, n, k = choices.shape[1], values_of(stack).shape[1] // 2, hidden.shape[1]
     out = hidden.new_empty(per_token, n)
     _gate_up_gemv[(cdiv(n, tiling.block_n), per_token)](
-        *(hidden, *(norm or (None, 0)), *stack_arguments(stack), choices, out),
+        *(hidden, *(norm or (None, 0)), *stack_arguments(stack), bias, choices, out, activation),
         *(n, k, tiling.block_n, _whole_row(k)),
         num_warps=tiling.warps,
         launch_pdl=card_of(hidden.device).supports_pdl,
@@ -140,6 +175,7 @@ def gate_up_gemv(
 def down_gemv(
     inputs: Tensor,
     stack: Tensor | Quantised,
+    bias: Tensor | None,
     choices: Tensor,
     weights: Tensor,
     out: Tensor,
@@ -149,7 +185,7 @@ def down_gemv(
     """Project what `gate_up_gemv` has just returned, and write or add the weighted sum to `out`."""
     (per_token, k), n = inputs.shape, out.shape[1]
     _down_gemv[(cdiv(n, tiling.block_n),)](
-        *(inputs, *stack_arguments(stack), choices, weights, out, accumulate),
+        *(inputs, *stack_arguments(stack), bias, choices, weights, out, accumulate),
         *(per_token, n, k, tiling.block_n, _whole_row(k)),
         num_warps=tiling.warps,
         launch_pdl=card_of(out.device).supports_pdl,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from minisgl_kernels.gemm.invariant import sigmoid
+from minisgl_kernels.elementwise.activation import sigmoid
 
 
 def route(
