@@ -13,7 +13,9 @@ from minisgl_kernels.attention.latent import latent_attention, rotate_pairs
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
-from minisgl_kernels.elementwise.norm import rms_norm
+from minisgl_kernels.elementwise.gelu_gate import gelu_gate
+from minisgl_kernels.elementwise.norm import add_normed, rms_norm
+from minisgl_kernels.elementwise.soft_cap import soft_cap
 from minisgl_kernels.gemm.epilogue import Gemm, unfused
 from minisgl_kernels.gemm.four_bit import four_bit_linear, invariant_four_bit_linear
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
@@ -39,6 +41,9 @@ class Kernels(NamedTuple):
     """One implementation of each operation. Whoever calls it need not know which."""
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_normed: Callable[..., Tensor]
+    gelu_gate: Callable[[Tensor, Tensor], Tensor]
+    soft_cap: Callable[[Tensor, float], None]
     linear: Gemm
     fp8_linear: Gemm
     four_bit_linear: Gemm
@@ -80,6 +85,9 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
     twin, experts = (triton_twin if wanted else _reference for wanted in (triton, fused_moe))
     return Kernels(
         rms_norm=twin(rms_norm),
+        add_normed=twin(add_normed),
+        gelu_gate=twin(gelu_gate),
+        soft_cap=twin(soft_cap),
         linear=twin(invariant_linear if invariant else linear),
         fp8_linear=twin(invariant_fp8_linear if invariant else fp8_linear),
         four_bit_linear=twin(invariant_four_bit_linear if invariant else four_bit_linear),

@@ -59,8 +59,8 @@ def _check_leftovers(used: set[str], files: WeightFiles) -> None:
     for name in unused:
         if name.rpartition(".")[0] in modules:
             raise StartupError(f"{files.paths[name]} has {name}, but the config's network has no use for it")
-    skipped = set(files.checkpoint.spec.skipped_modules)
-    if unused := [name for name in unused if skipped.isdisjoint(name.split("."))]:
+    skipped = [f".{module}." for module in files.checkpoint.spec.skipped_modules]
+    if unused := [name for name in unused if not any(module in f".{name}." for module in skipped)]:
         logger.warning(
             "Leaving out %d tensors that the config's network lacks, from %s to %s",
             len(unused),

@@ -174,6 +174,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     max_positions: int
     tied_embeddings: bool
     stored_dtype: str | None
+    overflows_float16: bool = False
+    needs_bos: bool = False  # plain text must start with BOS, even if the tokenizer's files add none
+    embedding_factor: float = 1.0
+    logit_cap: float | None = None  # logits become cap x tanh(logits / cap)
+    sandwich_norms: bool = False  # each mixer and MLP is also followed by a norm, before the residual sum
+    layer_scalars: bool = False  # with those, a stored number multiplies each layer's whole output
+    per_layer_input_size: int = 0  # with those, the width of a second embedding that each layer gates in
     quantisation: Quantisation | None = None
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower

@@ -93,9 +93,10 @@ class RowParallelLinear(Linear):
         )
         self.group = group
 
-    def forward(self, inputs: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, residual: Tensor | None) -> Tensor:
         return self.group.all_reduce(self.partial_sum(inputs, residual))
 
-    def partial_sum(self, inputs: Tensor, residual: Tensor) -> Tensor:
-        """Write this rank's result into `residual`. Only rank 0 adds to it, so the sum counts it once."""
-        return self.multiply(inputs, Epilogue(out=residual, accumulate=not self.group.rank))
+    def partial_sum(self, inputs: Tensor, residual: Tensor | None) -> Tensor:
+        """Write this rank's result into any `residual`. Only rank 0 adds to it, so that it counts once."""
+        accumulate = residual is not None and not self.group.rank
+        return self.multiply(inputs, Epilogue(out=residual, accumulate=accumulate))

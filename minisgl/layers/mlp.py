@@ -19,5 +19,5 @@ class GatedMLP(nn.Module):
         # For each token: the gate, the up-projection and their product.
         self.activation_bytes = 3 * len(runtime.group.shard(size)) * runtime.dtype.itemsize
 
-    def forward(self, inputs: Normed, residual: Tensor) -> Tensor:
+    def forward(self, inputs: Normed, residual: Tensor | None = None) -> Tensor:
         return self.down(self.gate_up(inputs, self.activation), residual)

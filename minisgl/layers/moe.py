@@ -83,7 +83,9 @@ class MixtureOfExperts(nn.Module):
         self.partial_sum(hidden, norm, choices, weights, residual, accumulate)
         return self.group.all_reduce(residual)
 
-    def route(self, hidden: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, hidden: Tensor, norm: Norm | None, expert_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Choose each token's experts and their weights. `norm` is applied to `hidden` first."""
         kernels, experts = self.kernels, self.experts
         logits = hidden.new_empty(len(hidden), len(self.router), dtype=torch.float32)
@@ -91,7 +93,7 @@ class MixtureOfExperts(nn.Module):
         shared_index = experts.count if experts.shared_gate else None
         return kernels.route(
             *(logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index),
-            *(experts.groups, experts.kept_groups),
+            *(experts.groups, experts.kept_groups, expert_scales),
         )
 
     def partial_sum(

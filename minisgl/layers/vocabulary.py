@@ -1,5 +1,6 @@
 """The embedding and the output head. Each rank holds a shard of the vocabulary."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -18,9 +19,16 @@ class Embedding(nn.Module):
         super().__init__()
         self.group, self.tokens = runtime.group, _shard(spec.vocab_size, runtime.group)
         self.weight = runtime.weight(Piece(name, (spec.vocab_size, spec.hidden_size), self.tokens))
+        # Rounded to the dtype, as in training: in bfloat16, sqrt(5376) is 73.5 and not 73.32.
+        self.factor = torch.tensor(spec.embedding_factor, dtype=runtime.dtype, device="cpu").item()
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """Look up [tokens] as [tokens, hidden]. A rank contributes zeros for the tokens that it lacks."""
+        """Look up [tokens] as [tokens, hidden], times the model's factor."""
+        rows = self._look_up(token_ids)
+        return rows if self.factor == 1 else rows.mul_(self.factor)
+
+    def _look_up(self, token_ids: Tensor) -> Tensor:
+        """A rank contributes zeros for the tokens that it lacks."""
         if self.group.size == 1:
             return F.embedding(token_ids, self.weight)
         rows = token_ids - self.tokens.start
@@ -40,9 +48,15 @@ class LMHead(Linear):
             embedding.weight if shared else runtime.matrix(piece, quantisable=not tied), None, runtime
         )
         self.group, self.vocab_size, self.shard_size = runtime.group, spec.vocab_size, len(tokens)
+        self.cap, self.kernels = spec.logit_cap, runtime.kernels
 
     def logits(self, inputs: Normed, out: Tensor) -> None:
         """Fill `out` [rows, vocabulary] in float32. All ranks get the same bits, and so sample alike."""
+        self._project(inputs, out)
+        if self.cap:
+            self.kernels.soft_cap(out, self.cap)
+
+    def _project(self, inputs: Normed, out: Tensor) -> None:
         if self.group.size == 1:
             self.multiply(inputs.hidden, Epilogue(inputs.norm, out=out))
             return

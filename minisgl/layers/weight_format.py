@@ -28,6 +28,7 @@ class Piece:
     axis: int = 0
     quantisable: bool = False
     offset: float = 0.0  # added to the stored floats, as where a norm multiplies by 1 + weight
+    factor: float = 1.0  # multiplies them
 
     @cached_property
     def held(self) -> tuple[slice, ...]:
@@ -135,6 +136,8 @@ class Floats(WeightFormat[Tensor]):
         into.copy_(read(piece.name, piece.held))
         if piece.offset:
             into.add_(piece.offset)
+        if piece.factor != 1:
+            into.mul_(piece.factor)
 
     load_as_floats = load
 

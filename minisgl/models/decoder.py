@@ -13,16 +13,19 @@ from minisgl.layers.mixers.mixer import CacheView, Mixer
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.norm import Normed, RMSNorm
+from minisgl.layers.per_layer_inputs import PerLayerInputs
 from minisgl.layers.rope import Rope
 from minisgl.layers.vocabulary import Embedding, LMHead
 from minisgl.layers.weights import Runtime, weights_of
+from minisgl.models.sandwich_block import SandwichBlock
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Block(nn.Module):
-    def __init__(self, name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
+    def __init__(self, name: str, spec: LayerSpec, model: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
+        hidden_size = model.hidden_size
         norm = hidden_size, spec.norm_eps, runtime, spec.norm_offset
         self.mixer_norm = RMSNorm(f"{name}.input_layernorm", *norm)
         self.mixer = _build_mixer(name, spec, hidden_size, runtime)
@@ -63,10 +66,9 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.kernels = spec, runtime.kernels
         self.embedding = Embedding(EMBEDDING, spec, runtime)
-        blocks = [
-            Block(f"model.layers.{index}", layer, spec.hidden_size, runtime)
-            for index, layer in enumerate(spec.layers)
-        ]
+        self.per_layer_inputs = PerLayerInputs(spec, runtime) if spec.per_layer_input_size else None
+        kind: type[Block | SandwichBlock] = SandwichBlock if spec.sandwich_norms else Block
+        blocks = [kind(f"model.layers.{n}", layer, spec, runtime) for n, layer in enumerate(spec.layers)]
         self.blocks, self.mixers = nn.ModuleList(blocks), [block.mixer for block in blocks]
         self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime, spec.norm_offset)
         self.head = LMHead(HEAD, spec, runtime, self.embedding)
@@ -79,9 +81,11 @@ class Decoder(nn.Module):
         for part in (part for block in blocks for part in (block, block.mixer, block.mlp)):
             largest[type(part)] = max(largest.get(type(part), 0), part.activation_bytes)
         self.activation_bytes = sum(largest.values()) + sum(4 * rope.size for rope in ropes)
+        self.activation_bytes += self.per_layer_inputs.activation_bytes if self.per_layer_inputs else 0
 
     def forward(
         self,
+        token_ids: Tensor,
         embeddings: Tensor,
         rope_positions: Tensor,
         views: Mapping[int, CacheView[Any]],
@@ -94,6 +98,8 @@ class Decoder(nn.Module):
         """
         cos_sins = [rope(rope_positions) for rope in self.ropes]
         x, last = embeddings, len(self.blocks) - 1
+        inputs = self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else ()
         for layer, (block, rope) in enumerate(zip(self.blocks, self.rope_of_layer, strict=True)):
-            x = block(x, cos_sins[rope], views[layer], kept if layer == last else None)
+            own = inputs[layer : layer + 1]  # empty in most models
+            x = block(x, cos_sins[rope], views[layer], kept if layer == last else None, *own)
         return self.norm(x)

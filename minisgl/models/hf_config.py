@@ -1,7 +1,7 @@
 """Reads the parts of a config.json that families spell alike, and refuses bad values by their key."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,6 +15,7 @@ from minisgl.core.model_spec import (
     MixerSpec,
     ModelSpec,
     Positive,
+    ProportionalScaling,
     RopeScaling,
     RopeSpec,
     YarnScaling,
@@ -23,7 +24,9 @@ from minisgl.core.model_spec import (
 HFConfig = dict[str, Any]
 Fields = dict[str, Any]
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+FULL, SLIDING = "full_attention", "sliding_attention"
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def model_of(
@@ -34,12 +37,14 @@ def model_of(
     **fields: Any,
 ) -> ModelSpec:
     """Builds the spec of a model from each layer's mixer and MLP. `fields` are those of `ModelSpec`."""
-    require_usual(config, is_causal=True)
+    require_usual(config, is_causal=True, per_layer_config={})
+    is_gelu = any(mlp.activation == "gelu_tanh" for mlp in mlps)
+    require_one_of(config, "hidden_act", *(["gelu_pytorch_tanh"] if is_gelu else ["silu", "swish"]))
     eps, positions = number_of(config, "rms_norm_eps", 1e-6), count_of(config, "max_position_embeddings")
-    scaling = next(mixer.rope.scaling for mixer in mixers if mixer.rope)
-    if isinstance(scaling, YarnScaling):
-        # Model cards say to add YaRN to the config, and leave max_position_embeddings as it was.
-        positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))
+    for scaling in {mixer.rope.scaling for mixer in mixers if mixer.rope}:
+        if isinstance(scaling, YarnScaling):
+            # Model cards say to add YaRN to the config, and leave max_position_embeddings as it was.
+            positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))
     if chunked := config.get("dual_chunk_attention_config"):
         # We attend plainly, which serves such a model only as far as it was trained.
         positions = min(positions, count_of(chunked, "original_max_position_embeddings"))
@@ -96,28 +101,54 @@ def dense_mlps(config: HFConfig, bias: bool = False) -> list[DenseMLP]:
     return [DenseMLP(count_of(config, "intermediate_size"), bias)] * len(layers_of(config))
 
 
-def experts_of(config: HFConfig, count_key: str, size_key: str, **fields: Any) -> Experts:
+def experts_of(
+    config: HFConfig, count_key: str, size_key: str, chosen_key: str = "num_experts_per_tok", **fields: Any
+) -> Experts:
     """A mixture of experts. `fields` are those of `Experts` that families differ in."""
-    count, per_token = count_of(config, count_key), count_of(config, "num_experts_per_tok", 8)
+    count, per_token = count_of(config, count_key), count_of(config, chosen_key, 8)
     if per_token > count:
-        raise StartupError(f"config.json: num_experts_per_tok is {per_token}, but there are {count} experts")
+        raise StartupError(f"config.json: {chosen_key} is {per_token}, but there are {count} experts")
     return Experts(count, per_token, count_of(config, size_key), **fields)
 
 
 def rope_of(config: HFConfig, head_dim: int, size: int, adjacent: bool = False) -> RopeSpec:
     """The rotary embedding of `size` of a head's dimensions."""
-    if (fraction := rotary_fraction(config)) != 1 and int(fraction * head_dim) != size:
+    theta, scaling = _theta_and_scaling(config)
+    fraction = 1 if isinstance(scaling, ProportionalScaling) else rotary_fraction(config)
+    if fraction != 1 and int(fraction * head_dim) != size:
         raise StartupError(
             f"config.json: partial_rotary_factor is {fraction}, but this model rotates {size} "
             f"of a head's {head_dim} dimensions"
         )
     if size % 2 or not 0 < size <= head_dim:
         raise StartupError(f"config.json: {size} of a head's {head_dim} dimensions can't rotate")
-    return RopeSpec(size, *_theta_and_scaling(config), adjacent)
+    return RopeSpec(size, theta, scaling, adjacent)
+
+
+def with_rope_of_kind(config: HFConfig, kind: str) -> HFConfig:
+    """The config as one kind of layer reads it, in a family whose kinds have ropes of their own.
+
+    A `rope_scaling` that names no kind is for the full layers.
+    """
+    chosen = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        given = config.get(key) or {}
+        if given.keys() <= {FULL, SLIDING}:
+            chosen[key] = given.get(kind)
+        elif key == "rope_scaling":
+            chosen[key] = given if kind == FULL else None
+        else:
+            raise StartupError(f"config.json: {key} must hold {FULL} and {SLIDING}; got {', '.join(given)}")
+    return config | chosen
 
 
 def count_of(config: HFConfig, key: str, default: int | None = None) -> int:
     return int(_value_of(config, key, default, Count, "a positive integer"))
+
+
+def size_of(config: HFConfig, key: str, default: int) -> int:
+    """Reads a count that may be zero."""
+    return int(_value_of(config, key, default, _Size, "0 or a positive integer"))
 
 
 def number_of(config: HFConfig, key: str, default: float) -> float:
@@ -161,8 +192,8 @@ def require_one_of(config: HFConfig, key: str, *known: Any) -> None:
 def windows_of(config: HFConfig, first_layer: int) -> list[int | None]:
     """Each layer's sliding window. Without `layer_types`, the layers from `first_layer` on have one."""
     window = None if config["sliding_window"] is None else count_of(config, "sliding_window")
-    if kinds := layer_kinds(config, "layer_types", "full_attention", "sliding_attention"):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+    if kinds := layer_kinds(config, "layer_types", FULL, SLIDING):
+        return [window if kind == SLIDING else None for kind in kinds]
     return [window if layer >= first_layer else None for layer in layers_of(config)]
 
 
@@ -182,7 +213,7 @@ def _rope_settings(config: HFConfig) -> dict[str, Any]:
     for name in ("rope_parameters", "rope_scaling"):
         given = {key: value for key, value in (config.get(name) or {}).items() if value is not None}
         if any(isinstance(value, dict) for value in given.values()):
-            raise StartupError(f"config.json: {name} for each kind of layer is not supported")
+            raise StartupError(f"config.json: {name} for each kind of layer is not supported in this family")
         if "type" in given:
             given.setdefault("rope_type", given["type"])
         elif "factor" in given and "rope_type" not in given:
@@ -202,4 +233,6 @@ def _theta_and_scaling(config: HFConfig) -> tuple[float, RopeScaling | None]:
     rope[original] = count_of(config, original, count_of(rope, original, positions))
     if kind == "yarn":
         rope.setdefault("factor", positions / rope[original])
+    if kind == "proportional":
+        rope["partial_rotary_factor"] = rotary_fraction(config)
     return theta, msgspec.convert(rope, RopeScaling, strict=False)

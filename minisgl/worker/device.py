@@ -104,6 +104,8 @@ def choose_runtime(
 
 
 def _choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: bool) -> torch.dtype:
+    if spec.overflows_float16 and config.dtype == "float16":
+        raise StartupError("--dtype float16 overflows in this model's activations; use bfloat16 or float32")
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     stored_quantised = spec.quantisation and not spec.quantisation.on_load
@@ -111,6 +113,10 @@ def _choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: b
         return torch.bfloat16  # in float32, each product would widen its weights anew
     if (spec.stored_dtype == "bfloat16" or (spec.quantisation and not spec.stored_dtype)) and has_bfloat16:
         return torch.bfloat16
+    if spec.overflows_float16 and on_gpu:
+        name = "bfloat16" if has_bfloat16 else "float32"
+        logger.warning("Computing in %s, because this model's activations overflow in float16", name)
+        return getattr(torch, name)
     return torch.float16 if on_gpu else torch.float32
 
 

@@ -66,7 +66,7 @@ class ForwardPass:
         if self.recurrent:
             plan = self.recurrent.plan(size, step.device)
             views |= dict.fromkeys(self.recurrent.layers, CacheView(kv_indices, positions, plan))
-        return self.model(self.model.embedding.embed(token_ids), positions, views, kept)
+        return self.model(token_ids, self.model.embedding.embed(token_ids), positions, views, kept)
 
     def prepare_graph(self, step: Step) -> None:
         """Builds the attention metadata before a graph's replay, if the backend does that on the host."""

@@ -15,6 +15,7 @@ def route(
     shared: int | None = None,
     groups: int = 1,
     kept_groups: int = 1,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Choose each token's best experts (int32) and their weights (float32), both [tokens, per_token].
 
@@ -22,7 +23,7 @@ def route(
     `shared` is the index of an expert that every token gets as one more, last choice, weighted by the sigmoid
     of its logit. Only the experts before it compete, and any logits after it are padding.
     With grouped routing the experts form `groups` equal ranges, each scored by the sum of its two best. Only
-    the experts of the best `kept_groups` compete.
+    the experts of the best `kept_groups` compete. `expert_scales` [experts] multiply the final weights.
     """
     routed = logits[:, :shared].float()
     scores = routed.softmax(-1) if bias is None else sigmoid(routed)
@@ -34,6 +35,8 @@ def route(
     choices = biased.topk(per_token).indices
     weights = scores.gather(1, choices)
     weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalise else weights) * scale
+    if expert_scales is not None:
+        weights = weights * expert_scales[choices]
     if shared is not None:
         choices = torch.cat([choices, choices.new_full((len(choices), 1), shared)], 1)
         weights = torch.cat([weights, sigmoid(logits[:, shared, None].float())], 1)

@@ -44,10 +44,13 @@ def _route(
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
+    expert_scales: tl.tensor,
 ) -> None:
     token = tl.program_id(0)
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     places = tl.arange(0, triton.next_power_of_2(PER_TOKEN))
+    if expert_scales is not None:
+        factors = tl.load(expert_scales + experts, experts < EXPERTS, other=0.0).to(tl.float32)
     wait_for_inputs()
     scores = tl.load(logits + token * WIDTH + experts, experts < EXPERTS).to(tl.float32)
     if SHARED:
@@ -76,9 +79,11 @@ def _route(
         tl.store(choices + first + PER_TOKEN, EXPERTS)
         tl.store(weights + first + PER_TOKEN, tl.sigmoid(gate))
     tl.store(choices + at, chosen, places < PER_TOKEN)
-    tl.store(
-        weights + at, (kept / (tl.sum(kept) + 1e-20) if RENORMALISE else kept) * SCALE, places < PER_TOKEN
-    )
+    weights += at
+    kept = (kept / (tl.sum(kept) + 1e-20) if RENORMALISE else kept) * SCALE
+    if expert_scales is not None:
+        kept *= tl.gather(factors, chosen, 0)
+    tl.store(weights, kept, places < PER_TOKEN)
 
 
 def route(
@@ -90,13 +95,14 @@ def route(
     shared: int | None = None,
     groups: int = 1,
     kept_groups: int = 1,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens, width = logits.shape
     choices = logits.new_empty(tokens, per_token + (shared is not None), dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
     _route[(tokens,)](
         *(logits, bias, choices, weights, width, shared or width, shared is not None),
-        *(per_token, renormalise, scale, groups, kept_groups),
+        *(per_token, renormalise, scale, groups, kept_groups, expert_scales),
         num_warps=1,
         launch_pdl=card_of(logits.device).supports_pdl,
     )

@@ -44,7 +44,12 @@ class Attention(Mixer[Attend]):
         return AttentionShape(*sizes, runtime.dtype, device, runtime.fp8_cache, runtime.kernels, spec.sinks)
 
     def forward(
-        self, inputs: Normed, cos_sin: Tensor, view: CacheView[Attend], kept: Tensor | None, residual: Tensor
+        self,
+        inputs: Normed,
+        cos_sin: Tensor,
+        view: CacheView[Attend],
+        kept: Tensor | None,
+        residual: Tensor | None,
     ) -> Tensor:
         spec, keys, values = self.spec, self.cache["keys"], self.cache["values"]
         qkv, gates, scaling = self.qkv(inputs), None, spec.query_scaling

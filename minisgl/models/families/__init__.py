@@ -7,7 +7,18 @@ import msgspec
 
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
-from minisgl.models.families import glm_moe_dsa, llama, minimax_m2, mistral, qwen2, qwen3, qwen3_5, qwen3_moe
+from minisgl.models.families import (
+    gemma3,
+    gemma4,
+    glm_moe_dsa,
+    llama,
+    minimax_m2,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from minisgl.models.hf_config import HFConfig
 from minisgl.models.quantisation_configs import quantisation_of
 from minisgl.models.wrapped_config import unwrapped
@@ -24,6 +35,10 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
         "Qwen3_5ForConditionalGeneration": qwen3_5.qwen3_5,
         "Qwen3_5MoeForCausalLM": qwen3_5.qwen3_5_moe,
         "Qwen3_5MoeForConditionalGeneration": qwen3_5.qwen3_5_moe,
+        "Gemma3ForCausalLM": gemma3.gemma3,
+        "Gemma3ForConditionalGeneration": gemma3.gemma3,
+        "Gemma4ForCausalLM": gemma4.gemma4,
+        "Gemma4ForConditionalGeneration": gemma4.gemma4,
         "MiniMaxM2ForCausalLM": minimax_m2.minimax_m2,
         "GlmMoeDsaForCausalLM": glm_moe_dsa.glm_moe_dsa,
     }
@@ -37,8 +52,6 @@ def model_spec(config: HFConfig) -> ModelSpec:
     family = next((family for name, family in FAMILIES.items() if name in named), None)
     if family is None:
         raise StartupError(f"config.json: unknown architecture {named}; minisgl runs {', '.join(FAMILIES)}")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise StartupError(f"config.json: hidden_act {config['hidden_act']!r} is not supported; only silu is")
     try:
         return msgspec.structs.replace(family(config), quantisation=quantisation_of(config))
     except KeyError as error:

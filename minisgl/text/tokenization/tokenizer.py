@@ -55,6 +55,9 @@ def load_tokenizer(checkpoint: Checkpoint, scratch: str | None = None) -> PreTra
             )
             if from_sentencepiece:
                 _rank_merges_by_score(tokenizer, files[_SENTENCEPIECE])
+            # Gemma 4's files may add no BOS, and without one the model only repeats itself.
+            if checkpoint.spec.needs_bos and tokenizer.bos_token and not tokenizer.encode(""):
+                tokenizer.add_bos_token = True
             # The first call switches off stored truncation and padding, which is unsafe among threads.
             tokenizer.encode("")
         except Exception as error:  # transformers and tokenizers raise many kinds, and seldom name a file
