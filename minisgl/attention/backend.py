@@ -72,6 +72,10 @@ class MixerBackend(Protocol[Plan]):
     works_in_graphs: bool  # whether a CUDA graph can capture a step of decode rows
     plans_on_device: bool  # it needs no row's size on the host, so a graph can capture any step
 
+    def can_read(self, page_size: int) -> bool:
+        """Whether it could take this page size in place of its own, to suit the model's other backends."""
+        return True
+
     def plan(self, rows: Rows, num_decodes: int, num_prefills: int) -> Plan:
         """Prepares what one cache group's layers call. `rows` are the decodes, the prefills, then padding."""
 

@@ -16,6 +16,10 @@ class BackendPair(MixerBackend[Attend]):
         self.works_in_graphs = decode.works_in_graphs
         self.plans_on_device = prefill.plans_on_device and decode.plans_on_device
 
+    def can_read(self, page_size: int) -> bool:
+        for_prefill = self.prefill.page_size_for(page_size, decoding=False)
+        return for_prefill == self.decode.page_size_for(page_size, decoding=True) == page_size
+
     def plan(self, rows: Rows, num_decodes: int, num_prefills: int) -> Attend:
         attends = []
         if num_decodes:

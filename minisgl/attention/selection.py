@@ -1,7 +1,8 @@
-"""From --attention-backend to backends that can run here, and a page size that both can read."""
+"""From --attention-backend to backends that can run here, and a page size that all can read."""
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from minisgl.attention.backend import AttentionBackend, AttentionShape, LatentShape, MixerBackend
@@ -20,6 +21,21 @@ from minisgl.core import StartupError
 logger = logging.getLogger(__name__)
 
 _FAST_PAGE_SIZE = 16
+
+
+def choose_mixer_backends(
+    config: Config, shapes: Sequence[AttentionShape | LatentShape]
+) -> list[MixerBackend[Any]]:
+    """Returns a backend for each of `shapes`, the same one for equal shapes, and all with one page size."""
+    backends = {shape: choose_mixer_backend(config, shape) for shape in dict.fromkeys(shapes)}
+    for page_size in [backend.page_size for backend in backends.values()]:
+        if all(backend.can_read(page_size) for backend in backends.values()):
+            break
+    else:
+        refuse(config.attention_backend, "has no page size that suits all of this model's layers")
+    for backend in backends.values():
+        backend.page_size = page_size
+    return [backends[shape] for shape in shapes]
 
 
 def choose_mixer_backend(config: Config, shape: AttentionShape | LatentShape) -> MixerBackend[Any]:

@@ -1,11 +1,9 @@
 """Cache groups: sets of layers that keep the same tokens, and so can share a page table.
 
-All groups have the same number of layers, so their pages are the same size and come from one pool.
+All groups' pages are the same size, and come from one pool. `grouping.py` splits the layers so that they are.
 """
 
 import bisect
-import math
-from collections import defaultdict
 from typing import NamedTuple
 
 from minisgl.core.cdiv import cdiv
@@ -18,25 +16,7 @@ class CacheGroup(NamedTuple):
     window: int | None  # None for full attention
     layers: list[int]
     table: int  # which of the page tables it reads
-
-
-def group_layers(windows: dict[int, int | None], one_table: bool = False) -> list[CacheGroup]:
-    """Splits the layers that have KV, given with their windows, into the fewest groups of equal size.
-
-    With `one_table`, which a draft model needs, all groups share a page table and keep every token.
-    """
-    kinds = defaultdict(list)
-    for layer, window in windows.items():
-        kinds[window].append(layer)
-    if one_table:
-        return [CacheGroup(window, layers, 0) for window, layers in kinds.items()]
-    size = math.gcd(*map(len, kinds.values()))
-    parts = [
-        (window, layers[at : at + size])
-        for window, layers in kinds.items()
-        for at in range(0, len(layers), size)
-    ]
-    return [CacheGroup(window, layers, table) for table, (window, layers) in enumerate(parts)]
+    stride: int = 1  # multiplies the page ids in that table, where its layers are smaller than others
 
 
 def first_page_seen(window: int | None, position: int, page_size: int) -> int:

@@ -33,14 +33,15 @@ class ForwardPass:
         model: Decoder,
         groups: list[CacheGroup],
         tables: SlotTables,
-        backend: MixerBackend[Any],
+        backends: list[MixerBackend[Any]],
         logits: Tensor,
         recurrent: StateCache | None,
     ) -> None:
         self.model = model
         self.groups = groups
         self.tables = tables
-        self.backend = backend
+        self.backends = backends  # each group's
+        self.plans_on_device = all(backend.plans_on_device for backend in backends)
         self.recurrent = recurrent
         self.logits = logits  # one buffer for all steps, so that CUDA graphs don't each keep their own
 
@@ -61,7 +62,7 @@ class ForwardPass:
             token_ids, positions, kv_indices = self.model.kernels.gather_inputs(
                 step.device.tokens, tables.newest, rows.paged, tables.page_size
             )
-            attend = self.backend.plan(rows, size.decodes, size.prefills)
+            attend = self.backends[index].plan(rows, size.decodes, size.prefills)
             views |= dict.fromkeys(group.layers, CacheView(kv_indices, positions, attend))
         if self.recurrent:
             plan = self.recurrent.plan(size, step.device)
@@ -69,14 +70,14 @@ class ForwardPass:
         return self.model(token_ids, self.model.embedding.embed(token_ids), positions, views, kept)
 
     def prepare_graph(self, step: Step) -> None:
-        """Builds the attention metadata before a graph's replay, if the backend does that on the host."""
-        if not self.backend.plans_on_device:
-            for index in range(len(self.groups)):
-                self.backend.prepare_graph(self._rows(step, index), step.size.decodes)
+        """Builds the attention metadata before a graph's replay, if a backend does that on the host."""
+        if not self.plans_on_device:
+            for index, backend in enumerate(self.backends):
+                backend.prepare_graph(self._rows(step, index), step.size.decodes)
 
     def _rows(self, step: Step, group: int) -> Rows:
         """All the step's rows, with one cache group's page table."""
-        host, device, (window, _, table) = step.host, step.device, self.groups[group]
+        host, device, (window, _, table, _) = step.host, step.device, self.groups[group]
         paged = PagedRows(self.tables.page_tables[table], device.slots, device.lengths, device.starts)
         shared = None
         if step.size.shares_prefixes:

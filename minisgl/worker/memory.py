@@ -21,7 +21,8 @@ from minisgl.core.plan import Capacity
 from minisgl.kvcache.groups import longest_sequence, pages_for
 from minisgl.layers.weights import Runtime, pieces_of
 from minisgl.models.decoder import Decoder
-from minisgl.worker.sizes import cache_bytes, fixed_parts
+from minisgl.worker.kv_layout import KVLayout
+from minisgl.worker.sizes import fixed_parts
 from minisgl.worker.states import block_bytes, count_blocks, slots_for
 
 logger = logging.getLogger(__name__)
@@ -56,12 +57,14 @@ class MemoryPlan:
     max_graph_rows: int
     parts: dict[str, int]  # bytes
     budget: Budget
+    kv_padding: float = 0.0  # the fraction of the KV cache that only makes the groups' pages equal
 
     def __str__(self) -> str:
         capacity, total = self.capacity, sum(self.parts.values())
+        padding = f"; {self.kv_padding:.0%} is padding" if self.kv_padding else ""
         notes = {
             "KV": f"for {capacity.num_pages * capacity.page_size} tokens in pages of {capacity.page_size}, "
-            f"context {capacity.max_seq_len}{_gain_from_windows(capacity)}",
+            f"context {capacity.max_seq_len}{_gain_from_windows(capacity)}{padding}",
             "states": f"for {capacity.num_states}: {capacity.num_slots} requests at most, and snapshots",
             "total": f"of {self.budget.free_bytes / GIB:.2f} GiB",
         }
@@ -96,19 +99,19 @@ def measure_budget(config: Config, runtime: Runtime) -> Budget:
 def plan_memory(
     config: Config,
     runtime: Runtime,
-    backends: list[MixerBackend[Any]],
+    backends: list[list[MixerBackend[Any]]],
     budget: Budget,
     models: list[Decoder],
-    windows: tuple[int | None, ...],
+    layouts: list[KVLayout],
 ) -> MemoryPlan:
     """Size the KV cache to what the weights and buffers leave. All ranks arrive at the same capacity.
 
-    `models` is the target model, then any draft model. `windows` has each cache group's sliding window.
+    `models` is the target model, then any draft model. `backends` and `layouts` have an entry for each.
     Raises StartupError if they don't fit.
     """
     on_gpu, memory, spec = budget.on_gpu, budget.free_bytes, models[0].spec
     context = config.max_seq_len_override or spec.max_positions
-    slots, page_size = config.max_running_requests, backends[0].page_size
+    slots, page_size = config.max_running_requests, backends[0][0].page_size
     prefill_tokens = min(config.max_prefill_length, slots * context)
     if not on_gpu:
         num_weights = sum(math.prod(piece.held_shape) for piece in pieces_of(models[0]))
@@ -120,7 +123,7 @@ def plan_memory(
     draft_tokens = max_draft_tokens(config)
     graph_rows += draft_tokens if graph_rows else 0
 
-    token_bytes = sum(map(cache_bytes, models))
+    token_bytes, windows = sum(layout.token_bytes for layout in layouts), layouts[0].windows
     most_pages = memory // (token_bytes * page_size)
     capacity = Capacity(
         most_pages, page_size, slots, 0, prefill_tokens, mixed_tokens, draft_tokens, windows=windows
@@ -152,7 +155,8 @@ def plan_memory(
         wanted = config.max_seq_len_override or min(context, _CPU_POOL_TOKENS)
         tokens = min(max(wanted, _CPU_POOL_BYTES // token_bytes), (memory - fixed_bytes) // 2 // token_bytes)
         num_pages = cdiv(tokens, page_size)
-    num_pages = runtime.group.all_reduce_min(min(num_pages, _MAX_KV_INDEX // page_size // len(windows) - 1))
+    indexable = _MAX_KV_INDEX // (page_size * len(windows) * max(layouts[0].strides)) - 1
+    num_pages = runtime.group.all_reduce_min(min(num_pages, indexable))
     kv_bytes = (max(num_pages, 1) + 1) * page_size * token_bytes
     if num_pages < 1 or fixed_bytes + kv_bytes > memory:
         _refuse(config, spec, parts | {"KV": kv_bytes}, budget, token_bytes)
@@ -173,7 +177,8 @@ def plan_memory(
         # A small model's step takes longer than its size suggests, since it is bound by launches.
         draft_cost=min(1, 0.05 + 1.5 * parts.get("draft", 0) / parts["weights"]),
     )
-    return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget)
+    padding = 1 - sum(layout.used_bytes for layout in layouts) / token_bytes
+    return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget, padding)
 
 
 def _room_for_states(config: Config, budget: Budget, fixed_bytes: int, token_bytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Chooses each model's device, dtype, backend and cache groups, and plans memory, before any loading."""
+"""Chooses each model's device, dtype, backends and cache groups, and plans memory, before any loading."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 
 from minisgl.attention.backend import MixerBackend
-from minisgl.attention.selection import choose_mixer_backend
+from minisgl.attention.selection import choose_mixer_backends
 from minisgl.checkpoint.loader import check_weights, report_widened
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
-from minisgl.kvcache.groups import CacheGroup, group_layers
 from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
+from minisgl.worker.kv_layout import KVLayout
 from minisgl.worker.memory import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
 
 
@@ -26,8 +26,12 @@ class ModelSetup(NamedTuple):
     spec: ModelSpec
     files: WeightFiles | None  # none with dummy weights
     runtime: Runtime
-    backend: MixerBackend[Any]
-    groups: list[CacheGroup]
+    backends: list[MixerBackend[Any]]  # for each cache group; groups of one shape have the same
+    kv: KVLayout
+
+    @property
+    def backend_name(self) -> str:
+        return " and ".join(dict.fromkeys(backend.name for backend in self.backends))
 
 
 def plan_models(
@@ -57,14 +61,10 @@ def plan_models(
                 f"--speculative-algorithm can't be used with a hybrid {'draft ' if setups else ''}model: "
                 "its recurrent state can't be rolled back when a draft token is rejected"
             )
-        shapes = {mixer.backend_shape(runtime.device, max_rows) for mixer in mixers}
-        (shape,) = filter(None, shapes)  # all attention layers use one backend
-        # A draft model uses the same page ids, and may need any of a sequence's tokens.
-        paged = {layer: mixer.window for layer, mixer in enumerate(mixers) if mixer.cache_layout}
-        groups = group_layers(paged, one_table=len(models) > 1)
-        setups.append(ModelSetup(spec, files, runtime, choose_mixer_backend(config, shape), groups))
-    runtime, groups = setups[0].runtime, setups[0].groups
-    backends = [setup.backend for setup in setups]
-    windows = tuple(group.window for group in groups) if len(models) == 1 else (None,)
+        shapes = [mixer.backend_shape(runtime.device, max_rows) for mixer in mixers]
+        kv = KVLayout(mixers, shapes, one_table=len(models) > 1)
+        of_groups = [shape for one in kv.groups if (shape := shapes[one.layers[0]])]
+        setups.append(ModelSetup(spec, files, runtime, choose_mixer_backends(config, of_groups), kv))
+    runtime, backends = setups[0].runtime, [setup.backends for setup in setups]
     budget = measure_budget(config, runtime)
-    return setups, plan_memory(config, runtime, backends, budget, weightless, windows)
+    return setups, plan_memory(config, runtime, backends, budget, weightless, [setup.kv for setup in setups])

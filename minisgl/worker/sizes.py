@@ -1,6 +1,5 @@
 """Adds up the memory that a model's layers declare, on a copy of it that has no weights."""
 
-import math
 from typing import Any
 
 from minisgl.attention.backend import MixerBackend
@@ -21,19 +20,14 @@ def logit_rows(capacity: Capacity) -> int:
     return max(capacity.num_slots + capacity.max_draft_tokens, _MIN_LOGIT_ROWS)
 
 
-def cache_bytes(model: Decoder) -> int:
-    """The bytes of cache that one token takes, in all layers."""
-    return sum(map(_layer_bytes, model.mixers))
-
-
 def _layer_bytes(mixer: Mixer[Any]) -> int:
-    return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in mixer.cache_layout.values())
+    return sum(buffer.num_bytes for buffer in mixer.cache_layout.values())
 
 
 def fixed_parts(
     models: list[Decoder],
     runtime: Runtime,
-    backends: list[MixerBackend[Any]],
+    backends: list[list[MixerBackend[Any]]],
     capacity: Capacity,
     graph_rows: int,
 ) -> dict[str, int]:
@@ -43,10 +37,10 @@ def fixed_parts(
     logits = 4 * logit_rows(capacity) * model.spec.vocab_size
     logprobs = logits * (2 if capacity.max_draft_tokens else 1)  # and the penalties' counts
     gathered = 5 * logits // 2 if runtime.group.size > 1 else 0
-    copied_tokens = backends[0].scratch_tokens(context)
+    copied_tokens = max(backend.scratch_tokens(context) for backend in backends[0])
     widening = 1 + runtime.dtype.itemsize if runtime.fp8_cache else 1
     scratch = max(_layer_bytes(mixer) for one in models for mixer in one.mixers) * copied_tokens * widening
-    workspace = max(backend.workspace_bytes(context) for backend in backends)
+    workspace = max(backend.workspace_bytes(context) for own in backends for backend in own)
     workspace += max(
         layer.weight.format.workspace_bytes(layer.weight.tensors, runtime.dtype, card_of(runtime.device))
         for one in models

@@ -87,4 +87,4 @@ def slots_for(num_blocks: int) -> int:
 
 
 def _padded_bytes(buffer: CacheBuffer) -> int:
-    return cdiv(math.prod(buffer.shape) * buffer.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
+    return cdiv(buffer.num_bytes, _ALIGNMENT) * _ALIGNMENT

@@ -69,7 +69,7 @@ class Worker:
         self.chosen_flags: dict[str, str | int] = {
             "device": self.device.type,
             "dtype": str(runtime.dtype).removeprefix("torch."),
-            "attention_backend": main.backend.name,
+            "attention_backend": main.backend_name,
             "moe_backend": "fused" if runtime.kernels.fused_moe else "torch",
             "cuda_graph_max_bs": self.memory.max_graph_rows,
             "max_running_requests": capacity.num_slots,
@@ -77,10 +77,10 @@ class Worker:
             "page_size": capacity.page_size,
             **({"num_states": capacity.num_states} if capacity.num_states else {}),
         }
-        logger.info("%s on %s, attention %s", runtime.dtype, self.device, main.backend.name)
+        logger.info("%s on %s, attention %s", runtime.dtype, self.device, main.backend_name)
         logger.info("Memory:\n%s", self.memory)
 
-        self.tables = tables = SlotTables(capacity, self.device)
+        self.tables = tables = SlotTables(capacity, main.kv.strides, self.device)
         rows = logit_rows(capacity)
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
         self.sampler = Sampler(tables.newest, vocab_size, rows, runtime.kernels)

@@ -14,7 +14,7 @@ from minisgl.core import SamplingParams
 from minisgl.core.messages import Choices, Rejected, Request
 from minisgl.core.plan import Capacity
 from minisgl.engine.engine import Engine
-from minisgl.kvcache.groups import group_layers, longest_sequence
+from minisgl.kvcache.groups import longest_sequence
 from minisgl.scheduler.scheduler import Scheduler
 from tests.fake_device import FakeDevice, oracle
 
@@ -345,18 +345,6 @@ def test_a_request_of_many_prompts_does_not_hold_back_another_client(length, max
     bench.add(distinct(length, 100), client=100)
     assert steps_to_first_token(bench, 100) <= steps
     bench.finish()
-
-
-@pytest.mark.parametrize(
-    ("windows", "expected"),
-    [
-        ((None,) * 3, [(None, [0, 1, 2])]),
-        ((8, 8, None) * 2, [(8, [0, 1]), (8, [3, 4]), (None, [2, 5])]),
-        ((None, None, 8, 8, 8), [(None, [0]), (None, [1]), (8, [2]), (8, [3]), (8, [4])]),
-    ],
-)
-def test_layers_form_the_fewest_groups_of_equal_size(windows, expected):
-    assert group_layers(dict(enumerate(windows))) == [(*group, table) for table, group in enumerate(expected)]
 
 
 def test_eleven_window_layers_to_a_full_one_hold_several_times_the_tokens():

@@ -34,6 +34,7 @@ class Attention(Mixer[Attend]):
         self.heads, self.kv_heads = (len(runtime.group.shard(n)) for n in (spec.num_heads, spec.num_kv_heads))
         buffer = CacheBuffer((self.kv_heads, spec.head_dim), runtime.cache_dtype)
         self.cache_layout = {"keys": buffer, "values": buffer} if spec.kv_from is None else {}
+        self.kv_from = spec.kv_from
         # The QKV projection with any gates, the rotated queries, and the attention's output.
         all_heads = (3 + spec.gated) * self.heads + spec.kv_projections * self.kv_heads
         self.activation_bytes = all_heads * spec.head_dim * runtime.dtype.itemsize

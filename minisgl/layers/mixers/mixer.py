@@ -1,5 +1,6 @@
 """The interface of a token mixer: the part of a block in which tokens see each other, such as attention."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -20,6 +21,10 @@ class CacheBuffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class CacheView(NamedTuple, Generic[Plan]):
     """How the layers of one cache group reach their cache in this step."""
@@ -35,6 +40,7 @@ class Mixer(nn.Module, ABC, Generic[Plan]):
     window: int | None = None  # its sliding window, which decides its cache group; None is full attention
     cache_layout: dict[str, CacheBuffer]
     cache: dict[str, Tensor]  # set by the worker: [pages, page_size, *shape] for each name in the layout
+    kv_from: int | None = None  # the earlier layer whose `cache` and view it gets; its own layout is empty
     # A recurrent mixer has an empty `cache_layout`, and declares this. Its plan is a `RecurrentPlan`.
     state_layout: Mapping[str, CacheBuffer] = MappingProxyType({})
     state: dict[str, Tensor]  # set by the worker: [blocks, *shape], in which only a block is contiguous
