@@ -1,5 +1,8 @@
 """The least time that a workload could take on an H100."""
 
+import math
+from typing import NamedTuple
+
 from benchmarks.shapes import Experts, Shape
 from benchmarks.workloads import Workload
 
@@ -10,51 +13,86 @@ _VALUE_BYTES = 2
 _STATE_BYTES = 4
 
 
+class _Attention(NamedTuple):
+    """The attention layers of one kind."""
+
+    layers: int
+    query_width: int
+    kv_width: int
+    window: float = math.inf
+    query_projections: int = 2  # the queries' and the output's
+    kv_projections: int = 2
+
+
 def least_seconds(shape: Shape, workload: Workload) -> float:
     """One step for all prompts, then one for each further token. A shared prefix counts once a step."""
-    shared, requests = workload.shared_prefix, workload.requests
+    shared, requests, kinds = workload.shared_prefix, workload.requests, _attention_kinds(shape)
 
-    def distinct_tokens(lengths: list[int]) -> int:
-        return shared + sum(length - shared for length in lengths)
+    def distinct_tokens(lengths: list[int], window: float = math.inf) -> float:
+        seen_of_prefix = max(0, shared - max(0, min(lengths) - window))
+        return seen_of_prefix + sum(min(length - shared, window) for length in lengths)
+
+    def causal_pairs(length: int, window: float) -> float:
+        return (length**2 - max(0, length - window) ** 2) / 2
 
     prompts = [request.prompt for request in requests]
-    tokens = distinct_tokens(prompts)
-    causal_pairs = (sum(length**2 for length in prompts) - (len(prompts) - 1) * shared**2) / 2
-    seconds = _step_seconds(shape, tokens=tokens, rows=len(prompts), kv_tokens=tokens, pairs=causal_pairs)
+    tokens, repeats = distinct_tokens(prompts), len(prompts) - 1
+    pairs = [
+        sum(causal_pairs(length, kind.window) for length in prompts)
+        - repeats * causal_pairs(shared, kind.window)
+        for kind in kinds
+    ]
+    seconds = _step_seconds(shape, tokens, len(prompts), [tokens] * len(kinds), pairs)
     for made in range(1, max(request.output for request in requests)):
         lengths = [request.prompt + made for request in requests if made < request.output]
-        rows = len(lengths)
-        seconds += _step_seconds(
-            shape, tokens=rows, rows=rows, kv_tokens=distinct_tokens(lengths), pairs=sum(lengths)
-        )
+        kv_tokens = [distinct_tokens(lengths, kind.window) for kind in kinds]
+        pairs = [sum(min(length, kind.window) for length in lengths) for kind in kinds]
+        seconds += _step_seconds(shape, len(lengths), len(lengths), kv_tokens, pairs)
     return seconds
 
 
-def _step_seconds(shape: Shape, *, tokens: int, rows: int, kv_tokens: int, pairs: float) -> float:
-    """The longer of moving the step's bytes and doing its arithmetic. `pairs` are of a query and a key."""
+def _attention_kinds(shape: Shape) -> list[_Attention]:
+    usual = _Attention(shape.layers, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim)
+    if delta := shape.gated_delta:  # the output has a gate
+        return [usual._replace(layers=shape.layers // delta.period, query_projections=3)]
+    if not (sliding := shape.sliding):
+        return [usual]
+    full = usual._replace(layers=shape.layers // sliding.period)
+    if own := shape.full_heads:
+        widths = shape.heads * own.head_dim, own.kv_heads * own.head_dim
+        full = _Attention(full.layers, *widths, kv_projections=1)
+    return [full, usual._replace(layers=shape.layers - full.layers, window=sliding.window)]
+
+
+def _step_seconds(
+    shape: Shape, tokens: float, rows: int, kv_tokens: list[float], pairs: list[float]
+) -> float:
+    """The longer of moving the step's bytes and doing its arithmetic.
+
+    For each kind of attention, it is given the tokens whose KV moves, and the pairs of a query and a key.
+    """
     experts = shape.experts or Experts(count=1, per_token=1, mlp_size=shape.mlp_size)
-    query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    projections = 2 * shape.hidden_size * (query_width + kv_width)
-    attention_layers, states = shape.layers, 0
-    dense = shape.layers * 3 * shape.hidden_size * experts.shared_mlp_size
+    dense, states = shape.layers * 3 * shape.hidden_size * experts.shared_mlp_size, 0
+    kv = attended = 0.0
+    for kind, kind_tokens, kind_pairs in zip(_attention_kinds(shape), kv_tokens, pairs, strict=True):
+        width = kind.query_projections * kind.query_width + kind.kv_projections * kind.kv_width
+        dense += kind.layers * shape.hidden_size * width
+        kv += kind.layers * 2 * kind.kv_width * kind_tokens
+        attended += kind.layers * 2 * kind.query_width * kind_pairs
     if delta := shape.gated_delta:
-        attention_layers = shape.layers // delta.period
-        delta_layers = shape.layers - attention_layers
-        projections += shape.hidden_size * query_width  # the output's gate
+        delta_layers = shape.layers - shape.layers // delta.period
         # Queries and keys; values, their gate and the output.
         heads = 2 * delta.key_heads + 3 * delta.value_heads
         dense += delta_layers * shape.hidden_size * heads * delta.head_dim
         states = delta_layers * delta.value_heads * delta.head_dim**2
-    dense += attention_layers * projections
     one_expert = shape.layers * 3 * shape.hidden_size * experts.mlp_size
     head = shape.hidden_size * shape.vocab_size
     shrink, rate = (8 * _VALUE_BYTES / shape.format.bits, shape.format.rate) if shape.format else (1, 1)
 
     idle_share = (1 - experts.per_token / experts.count) ** tokens  # of experts, if tokens pick at random
     weights = (dense + experts.count * (1 - idle_share) * one_expert) / shrink + head
-    kv = attention_layers * 2 * kv_width * kv_tokens
     # A state is read and written once a step. A token predicts from it, updates it and reads it out.
     moved = _VALUE_BYTES * (weights + kv) + _STATE_BYTES * 2 * rows * states
     products = tokens * ((dense + experts.per_token * one_expert) / rate + 3 * states) + rows * head
-    products += attention_layers * 2 * query_width * pairs
+    products += attended
     return max(moved / BYTES_PER_SECOND, 2 * products / FLOPS_PER_SECOND)

@@ -34,6 +34,22 @@ class GatedDelta:
 
 
 @dataclass(frozen=True)
+class Sliding:
+    """The layers that attend within a window: all but every `period`-th."""
+
+    window: int
+    period: int
+
+
+@dataclass(frozen=True)
+class FullHeads:
+    """Gemma 4's full layers have heads of their own size, and one projection for both keys and values."""
+
+    kv_heads: int
+    head_dim: int = 512
+
+
+@dataclass(frozen=True)
 class Format:
     """How the linear layers are quantised. The embedding and the head stay in bfloat16."""
 
@@ -69,6 +85,8 @@ class Shape:
     tied: bool = False
     experts: Experts | None = None
     gated_delta: GatedDelta | None = None  # makes it a Qwen3.5
+    sliding: Sliding | None = None
+    full_heads: FullHeads | None = None  # makes it a Gemma 4
     format: Format | None = None
 
 
@@ -86,6 +104,18 @@ _QWEN3_5_MOE = Shape(
     vocab_size=248_320,
     experts=Experts(256, 8, 512, shared_mlp_size=512),
     gated_delta=GatedDelta(value_heads=32),
+)
+_GEMMA4 = Shape(
+    hidden_size=5376,
+    layers=60,
+    heads=32,
+    kv_heads=16,
+    head_dim=256,
+    mlp_size=21504,
+    vocab_size=262_144,
+    tied=True,
+    sliding=Sliding(window=1024, period=6),
+    full_heads=FullHeads(kv_heads=4),
 )
 
 SHAPES: Mapping[str, Shape] = MappingProxyType(
@@ -116,6 +146,17 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         ),
         "qwen3.5-35b-a3b": _QWEN3_5_MOE,
         "qwen3.5-35b-a3b-fp8": replace(_QWEN3_5_MOE, format=FP8),
+        "gemma-4-31b": _GEMMA4,
+        "gemma-4-26b-a4b": replace(
+            _GEMMA4,
+            hidden_size=2816,
+            layers=30,
+            heads=16,
+            kv_heads=8,
+            mlp_size=2112,
+            experts=Experts(128, 8, 704, shared_mlp_size=2112),
+            full_heads=FullHeads(kv_heads=2),
+        ),
     }
 )
 
@@ -182,6 +223,12 @@ def hf_config(shape: Shape) -> dict[str, Any]:
     if shape.gated_delta:
         del config["rope_theta"]
         config |= _qwen3_5_config(shape, shape.gated_delta)
+    if shape.sliding:
+        kinds = ["sliding_attention"] * (shape.sliding.period - 1) + ["full_attention"]
+        config["layer_types"] = [kinds[layer % len(kinds)] for layer in range(shape.layers)]
+        config["sliding_window"] = shape.sliding.window
+    if shape.full_heads:
+        config = _as_gemma4(config, shape.full_heads)
     if shape.format:
         config["quantization_config"] = dict(shape.format.config)
     return config
@@ -204,6 +251,27 @@ def _qwen3_5_config(shape: Shape, delta: GatedDelta) -> dict[str, Any]:
     if shape.experts:
         config["shared_expert_intermediate_size"] = shape.experts.shared_mlp_size
     return config
+
+
+def _as_gemma4(config: dict[str, Any], full: FullHeads) -> dict[str, Any]:
+    qwens = ("hidden_act", "rope_theta", "num_experts_per_tok", "norm_topk_prob")
+    return {key: value for key, value in config.items() if key not in qwens} | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "global_head_dim": full.head_dim,
+        "num_global_key_value_heads": full.kv_heads,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": "num_experts" in config,
+        "top_k_experts": config.get("num_experts_per_tok"),
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        },
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -48,6 +48,8 @@ def counted(server, name):
         ("qwen3.5-27b", "single", 58),
         ("qwen3.5-35b-a3b-fp8", "single", 828),
         ("qwen3.5-35b-a3b-fp8", "batch", 7_869),
+        ("gemma-4-26b-a4b", "single", 385),
+        ("gemma-4-31b", "prefix", 3_875),
     ],
 )
 def test_workloads_and_shapes_give_the_published_roofline(shape, name, tokens_per_second):
