@@ -27,6 +27,8 @@ from minisgl.text.templates.tool_messages import (
 )
 from minisgl.text.templates.turn_order import TurnOrder, joined
 
+_Objects = list[dict[str, Any]]
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = "made_up_name"  # looked for in what a template renders
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
@@ -53,6 +55,7 @@ class ChatTemplate:
         self.knows_tools = self._shows_tools()
         self.takes_one_call = self._renders_calls(1) and not self._renders_calls(2)
         self.needs_short_ids = self._renders_calls(1) and not self._renders_calls(1, id_length=24)
+        self.drops_calls = {offered: self._drops_calls(offered) for offered in (False, True)}
         self.knows_system = _MARK in (
             self._try([{"role": "system", "content": _MARK}, {"role": "user", "content": "Hi"}]) or ""
         )
@@ -84,10 +87,12 @@ class ChatTemplate:
         if isinstance(effort := kwargs.get("reasoning_effort"), str):
             kwargs["reasoning_effort"] = self.efforts.get(effort, effort)
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
-        uses_tools = bool(tools) or any("tool_calls" in message for message in messages)
+        if tools and kwargs.get("xml_tools"):  # SmolLM3's template would show only the one list
+            raise RequestError(
+                "chat_template_kwargs may not set xml_tools beside tools", "chat_template_kwargs"
+            )
         try:
-            if uses_tools and not self.knows_tools:
-                messages, tools = as_plain_text(messages, tools, self.knows_system), []
+            messages, tools = self._with_all_shown(messages, tools)
             messages = (self.tool_order if tools else self.order).arrange(messages)
             if self.needs_short_ids:
                 messages = [with_short_ids(message) for message in messages]
@@ -107,19 +112,34 @@ class ChatTemplate:
                 f"the chat template refused the messages: {one_line(error)}", "messages"
             ) from None
 
-    def _shows_tools(self) -> bool:
+    def _with_all_shown(self, messages: _Objects, tools: _Objects) -> tuple[_Objects, _Objects]:
+        """Write into the messages whatever the template would leave out of tools, past calls and results."""
+        # A system message may replace the template's own header, tools and all, as in SmolLM3's.
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        if tools and not (self.knows_tools and (not system or self._shows_tools(*system))):
+            return as_plain_text(messages, tools, self.knows_system), []
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls and (not self.knows_tools or self.drops_calls[bool(tools)]):
+            return as_plain_text(messages, [], self.knows_system), tools
+        return messages, tools
+
+    def _drops_calls(self, offered: bool) -> bool:
+        """Whether a past call leaves no trace in the prompt, where tools are offered or where none is."""
+        question, reply, result = _called(1)
+        without = {"role": "assistant", "content": reply["content"]}
+        tool = Tool(_MARK) if offered else None
+        prompt, other = (self._try([question, one, result], tool) for one in (reply, without))
+        return prompt is not None and prompt == other
+
+    def _shows_tools(self, *before: dict[str, Any]) -> bool:
         if not re.search(r"\btools\b", self.tool_source or ""):
             return False
         # The word may be mere prose. A template that refuses this conversation may take real ones.
-        prompt = self._try([{"role": "user", "content": "Hi"}], Tool(_MARK))
+        prompt = self._try([*before, {"role": "user", "content": "Hi"}], Tool(_MARK))
         return prompt is None or _MARK in prompt
 
     def _renders_calls(self, count: int, id_length: int = 9) -> bool:
-        ids = [str(index).zfill(id_length) for index in range(count)]
-        calls = past_calls([{"id": id, "function": {"name": _MARK}} for id in ids], "")
-        results = [{"role": "tool", "tool_call_id": id, "content": "Done"} for id in ids]
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._try([{"role": "user", "content": "Hi"}, reply, *results], Tool(_MARK)) is not None
+        return self._try(_called(count, id_length), Tool(_MARK)) is not None
 
     def _takes_effort(self, effort: str) -> bool:
         question = [{"role": "user", "content": "Hi"}]
@@ -145,6 +165,18 @@ class ChatTemplate:
             raise StartupError(f"--chat-template is not valid Jinja: line {error.lineno}: {error}") from None
         except Exception:  # it compiled, and may well refuse this made-up conversation
             return
+
+
+def _called(count: int, id_length: int = 9) -> _Objects:
+    """Build a probe conversation in which the assistant has made calls, and got their results."""
+    ids = [str(index).zfill(id_length) for index in range(count)]
+    calls = past_calls([{"id": id, "function": {"name": _MARK}} for id in ids], "")
+    results = [{"role": "tool", "tool_call_id": id, "content": "Done"} for id in ids]
+    return [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *results,
+    ]
 
 
 def plain_messages(chat: Chat, knows_developer: bool, style: ThinkingStyle) -> list[dict[str, Any]]:

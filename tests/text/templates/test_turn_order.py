@@ -12,7 +12,7 @@ from tests.checkpoints import byte_tokenizer
 from tests.mistral_files import write_mistral_files
 from tests.text.tokenization.test_tekken import encoder_of, prompt_of
 
-SHOW = "[{{ m.role }}]{{ m.content }}"
+SHOW = "[{{ m.role }}]{{ m.content }}{{ '()' if m.tool_calls }}"
 TOOLS = "{{ tools[0].function.name if tools }}"
 EACH = "{% for m in messages %}" + SHOW + "{% endfor %}"
 TEMPLATES = {
@@ -79,7 +79,7 @@ def test_a_system_turn_after_a_result_starts_no_user_turn():
 def test_a_template_that_takes_any_order_gets_the_messages_as_they_are():
     prompt = renderer(TOOLS + EACH + "{{ messages[6].tool_call_id if messages[6] }}")(HISTORY)
     shown = "".join(f"[{one['role']}]{one['content']}" for one in HISTORY).replace("developer", "system")
-    assert prompt == f"f{shown}{CALL['id']}"
+    assert prompt == f"f{shown}{CALL['id']}".replace("text_5", "text_5()")
 
 
 def test_a_call_and_its_result_get_the_same_short_id():
