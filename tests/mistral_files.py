@@ -15,7 +15,7 @@ CONTROLS = (
     *("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]", "[ARGS]", "[CALL_ID]"),
 )
 MERGED = (b"in", b"th", b" th", b"ink", b"think", b" the", b'{"', b'":', b"\xf0\x9f", b"  ")
-_THETA = 500.0
+THETA = 500.0
 _LAYER_NAMES = {
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
@@ -27,6 +27,7 @@ _LAYER_NAMES = {
     "mlp.down_proj": "feed_forward.w2",
     "mlp.up_proj": "feed_forward.w3",
 }
+_KINDS = {"weight": "weight", "weight_scale_inv": "qscale_weight", "activation_scale": "qscale_act"}
 _OTHER_NAMES = {"model.embed_tokens": "tok_embeddings", "model.norm": "norm", "lm_head": "output"}
 
 
@@ -54,15 +55,20 @@ def write_tekken(folder, version=11):
 
 def write_mistral_files(folder):
     """The twin's folder and Mistral's, both inside `folder`."""
-    rope = {"rope_type": "default", "rope_theta": _THETA}
+    rope = {"rope_type": "default", "rope_theta": THETA}
     twin = write_checkpoint(
         folder / "magistral-twin", "mistral", sliding_window=None, rms_norm_eps=1e-3, rope_parameters=rope
     )
     (own := folder / "magistral").mkdir()
-    tensors = safetensors.torch.load_file(twin / "model.safetensors")
-    safetensors.torch.save_file(
-        dict(_as_mistral_stores(*item) for item in tensors.items()), own / "consolidated.safetensors"
-    )
+    write_own_files(twin, own)
+    return twin, own
+
+
+def write_own_files(source, own, extra_tensors=(), **params):
+    """Converts a tiny checkpoint whose norms' epsilon is 1e-3, and whose rope's theta is `THETA`."""
+    tensors = safetensors.torch.load_file(source / "model.safetensors")
+    stored = dict(_as_mistral_stores(*item) for item in tensors.items()) | dict(extra_tensors)
+    safetensors.torch.save_file(stored, own / "consolidated.safetensors")
     edit_json(
         own / "params.json",
         dim=TINY["hidden_size"],
@@ -73,17 +79,18 @@ def write_mistral_files(folder):
         head_dim=TINY["head_dim"],
         norm_eps=1e-3,
         vocab_size=VOCAB,
-        rope_theta=_THETA,
+        rope_theta=THETA,
         max_position_embeddings=TINY["max_position_embeddings"],
+        **params,
     )
     write_tekken(own)
-    return twin, own
 
 
 def _as_mistral_stores(name, weight):
-    name = name.removesuffix(".weight")
-    if name.endswith(("q_proj", "k_proj")):  # a head's two halves are interleaved
+    name, _, kind = name.rpartition(".")
+    if name.endswith(("q_proj", "k_proj")) and kind == "weight":  # a head's two halves are interleaved
         weight = weight.unflatten(0, (-1, 2, TINY["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
     in_layer = re.fullmatch(r"model\.(layers\.\d+)\.(.+)", name)
     stored = f"{in_layer[1]}.{_LAYER_NAMES[in_layer[2]]}" if in_layer else _OTHER_NAMES[name]
-    return f"{stored}.weight", weight.bfloat16().contiguous()
+    is_bfloat16 = kind == "weight" and weight.dtype.itemsize > 1
+    return f"{stored}.{_KINDS[kind]}", (weight.bfloat16() if is_bfloat16 else weight).contiguous()

@@ -187,6 +187,8 @@ def _ask_to_dequantise(quantisation: dict[str, Any], checkpoint: Checkpoint, ser
     if method == "fp8" and (block := quantisation.get("weight_block_size")):
         _require_whole_blocks(checkpoint, block)
         quantisation["dequantize"] = True
+    elif method == "fp8" and _has_tensor_scales(checkpoint):
+        quantisation["dequantize"] = True
     elif method == "compressed-tensors":
         group, *others = quantisation["config_groups"].values()
         if others:
@@ -199,6 +201,13 @@ def _ask_to_dequantise(quantisation: dict[str, Any], checkpoint: Checkpoint, ser
         quantisation.update(run_compressed=False, kv_cache_scheme=None)
     else:
         raise NoReference(f"it can't dequantise this kind of {method!r} checkpoint")
+
+
+def _has_tensor_scales(checkpoint: Checkpoint) -> bool:
+    """Whether each FP8 matrix has one scale, under the name that transformers reads, as in Ministral 3."""
+    headers = WeightFiles(checkpoint).headers
+    scales = [headers.get(f"{name}_scale_inv") for name, (dtype, _) in headers.items() if dtype == "F8_E4M3"]
+    return not checkpoint.spec.has_experts and all(scale and scale[1] == () for scale in scales)
 
 
 def _require_whole_blocks(checkpoint: Checkpoint, block: list[int]) -> None:

@@ -22,7 +22,7 @@ from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
 logger = logging.getLogger(__name__)
 
 # We work out rope's frequencies and the activations' scales. Only an FP8 cache reads the KV scales.
-_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale")
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale", "qscale_act")
 _NEEDLESS = ("inv_freq", *_ACTIVATION_SCALES, "q_scale", "k_scale", "v_scale", "kv_scale")
 _WEIGHTS = (".weight", ".qweight", ".weight_packed")
 

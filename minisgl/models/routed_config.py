@@ -41,6 +41,12 @@ def routed_mlps(config: HFConfig) -> list[DenseMLP | Experts]:
     ]
 
 
+def mtp_layers(config: HFConfig) -> tuple[str, ...]:
+    """The modules for multi-token prediction, which are stored as further layers."""
+    count = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)) or 0
+    return tuple(f"layers.{len(layers_of(config)) + index}" for index in range(count))
+
+
 def _check_groups(experts: Experts) -> None:
     size, left_over = divmod(experts.count, experts.groups)
     if experts.groups > 1 and (left_over or size < 2):

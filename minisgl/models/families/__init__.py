@@ -10,14 +10,17 @@ from minisgl.core.model_spec import ModelSpec
 from minisgl.models.families import (
     gemma3,
     gemma4,
+    glm4_moe,
     glm_moe_dsa,
     llama,
     minimax_m2,
     mistral,
+    mistral3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    smollm3,
 )
 from minisgl.models.hf_config import HFConfig
 from minisgl.models.quantisation_configs import quantisation_of
@@ -26,7 +29,10 @@ from minisgl.models.wrapped_config import unwrapped
 FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
     {
         "LlamaForCausalLM": llama.llama,
+        "SmolLM3ForCausalLM": smollm3.smollm3,
         "MistralForCausalLM": mistral.mistral,
+        "Mistral3ForConditionalGeneration": mistral3.mistral3,
+        "Ministral3ForCausalLM": mistral3.ministral3,
         "Qwen2ForCausalLM": qwen2.qwen2,
         "Qwen3ForCausalLM": qwen3.qwen3,
         "Qwen3MoeForCausalLM": qwen3_moe.qwen3_moe,
@@ -40,6 +46,7 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
         "Gemma4ForCausalLM": gemma4.gemma4,
         "Gemma4ForConditionalGeneration": gemma4.gemma4,
         "MiniMaxM2ForCausalLM": minimax_m2.minimax_m2,
+        "Glm4MoeForCausalLM": glm4_moe.glm4_moe,
         "GlmMoeDsaForCausalLM": glm_moe_dsa.glm_moe_dsa,
     }
 )

@@ -43,7 +43,7 @@ def load_tokenizer(checkpoint: Checkpoint, scratch: str | None = None) -> PreTra
     settings = _corrected_settings(files)
     # Older transformers takes any large tokenizer for Mistral's if the config has no transformers_version,
     # and warns of a regex that it doesn't have.
-    is_mistral = settings.get(CONFIG, {}).get("model_type") == "mistral"
+    is_mistral = settings.get(CONFIG, {}).get("model_type") in ("mistral", "mistral3")
     options: dict[str, Any] = {} if is_mistral else {"fix_mistral_regex": False}
     from_sentencepiece = _is_llama_sentencepiece(files, settings.get(_TOKENIZER_CONFIG, {}))
     # For a Mistral, AutoTokenizer would take a generic class, which reads tokenizer.model wrongly in 5.17.
