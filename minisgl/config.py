@@ -24,6 +24,7 @@ TOOL_CALL_PARSERS = (
     "llama3",
 )
 REASONING_PARSERS = ("qwen3", "glm45", "minimax", "deepseek-r1", "minimax-append-think", "mistral")
+HARMONY_PARSER = "gpt-oss"  # reads both calls and reasoning
 
 
 def _flag(default: Any, kind: type, group: str, help: str, *aliases: str, **limits: Any) -> Any:
@@ -84,10 +85,18 @@ class Config:
         False, bool, "model", "encode control tokens typed in user and tool messages as ordinary text"
     )
     tool_call_parser: str = _flag(
-        "auto", str, "model", "how the model writes tool calls", choices=("auto", "none", *TOOL_CALL_PARSERS)
+        "auto",
+        str,
+        "model",
+        "how the model writes tool calls",
+        choices=("auto", "none", *TOOL_CALL_PARSERS, HARMONY_PARSER),
     )
     reasoning_parser: str = _flag(
-        "auto", str, "model", "how it marks reasoning", choices=("auto", "none", *REASONING_PARSERS)
+        "auto",
+        str,
+        "model",
+        "how it marks reasoning",
+        choices=("auto", "none", *REASONING_PARSERS, HARMONY_PARSER),
     )
 
     device: str = _flag("auto", str, "device", "where the model runs", choices=("auto", "cuda", "cpu"))

@@ -17,4 +17,6 @@ class ParserSettings(Struct, frozen=True, omit_defaults=True):
     json_calls: bool = False  # a grammar makes calls JSON, whatever the format
     parallel: bool = True
     tools: dict[str, dict[str, list[str]]] = {}  # the JSON types of each tool's parameters
+    harmony_tokens: dict[int, str] = {}  # its control tokens by id, if the reply is in Harmony
+    open_channel: str = ""  # of the Harmony message that the prompt ends in
     prompt_ids: list[int] = []  # only if the client asked to see them

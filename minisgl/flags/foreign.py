@@ -208,12 +208,13 @@ _VALUES: Mapping[str, Mapping[str, Any]] = {
         "petit-nvfp4": "modelopt_fp4",
     },
     "load_format": {"fastsafetensors runai-streamer instanttensor": "safetensors"},
-    "tool_call_parser": {"qwen3-xml": "qwen3_coder", "glm": "glm45"},
+    "tool_call_parser": {"qwen3-xml": "qwen3_coder", "glm": "glm45", "openai": "gpt-oss"},
     "reasoning_parser": {
         "minimax-m2": "minimax",
         "minimax-m2-append-think": "minimax-append-think",
         "qwen3-thinking": "qwen3",
         "glm47": "glm45",
+        "openai-gptoss": "gpt-oss",
     },
     "attention_backend": {
         "flashinfer": "fi",

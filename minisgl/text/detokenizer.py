@@ -6,7 +6,9 @@ from transformers import PreTrainedTokenizerBase
 
 from minisgl.core.logprob import Logprob
 from minisgl.core.messages import Abort, Admitted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
+from minisgl.core.parser_settings import ParserSettings
 from minisgl.text.failures import log_failure
+from minisgl.text.harmony.parser import HarmonyParser
 from minisgl.text.parsers.reply_parser import ReplyParser
 from minisgl.text.stop_strings import StopStrings
 from minisgl.text.tokenization.token_bytes import TokenBytes
@@ -41,7 +43,8 @@ class Detokenizer:
                         event.parser_settings,
                     ):
                         admitted = event
-                    self.streams[event.id] = _TextStream(admitted, self.token_bytes)
+                    kind = _HarmonyStream if admitted.parser_settings.harmony_tokens else _TextStream
+                    self.streams[event.id] = kind(admitted, self.token_bytes)
                 elif isinstance(event, Failed) and not self.streams.pop(event.id, None):
                     continue  # a stop string had already ended it
                 converted.append(event)
@@ -64,7 +67,7 @@ class _TextStream:
         self.params = params = admitted.params
         settings = admitted.parser_settings
         self.echo = settings.echo
-        self.parser = ReplyParser(settings) if settings.reasoning_parser or settings.tool_parser else None
+        self.parser = self._new_parser(settings)
         self.token_bytes = token_bytes
         self.hidden_ids = token_bytes.special_ids if params.skip_special_tokens else set()
         if settings.marker_ids:
@@ -89,6 +92,9 @@ class _TextStream:
             output.prompt_logprobs = self._with_bytes(event.prompt_logprobs)
         return output
 
+    def _new_parser(self, settings: ParserSettings) -> ReplyParser | HarmonyParser | None:
+        return ReplyParser(settings) if settings.reasoning_parser or settings.tool_parser else None
+
     def _with_bytes(self, logprobs: list[Logprob]) -> list[Logprob]:
         """Add each token's bytes to its logprob entry."""
         for entry in logprobs:
@@ -105,14 +111,47 @@ class _TextStream:
             tokens = tokens if self.params.include_stop_str_in_output else tokens[:-1]
         for count, token in enumerate(tokens, 1):
             self.num_tokens += 1
-            text = "" if token in self.hidden_ids else self.utf8.decode(self.token_bytes[token])
-            stop = None
-            if self.stops and self.num_tokens > self.params.min_tokens:
-                text, stop = self.stops.feed(text)
+            text, stop = self._read(token)
             output.text += text
             if stop is not None:
                 output.token_ids, output.finish_reason, output.matched_stop = tokens[:count], "stop", stop
                 return output
         if event.finish_reason:
-            output.text += (self.stops.held if self.stops else "") + self.utf8.decode(b"", final=True)
+            output.text += self._flush()
         return output
+
+    def _read(self, token: int) -> tuple[str, str | None]:
+        """Return the text that is safe to send after this token, and any stop string that it completes."""
+        return self._until_stop("" if token in self.hidden_ids else self.utf8.decode(self.token_bytes[token]))
+
+    def _until_stop(self, text: str) -> tuple[str, str | None]:
+        return (
+            self.stops.feed(text) if self.stops and self.num_tokens > self.params.min_tokens else (text, None)
+        )
+
+    def _flush(self) -> str:
+        """Give up what was held back, since nothing can complete it any more."""
+        return (self.stops.flush() if self.stops else "") + self.utf8.decode(b"", final=True)
+
+
+class _HarmonyStream(_TextStream):
+    """Passes all text straight to the parser. Stop strings match within a message's body, never a header."""
+
+    parser: HarmonyParser
+
+    def _new_parser(self, settings: ParserSettings) -> HarmonyParser:
+        return HarmonyParser(settings)
+
+    def _read(self, token: int) -> tuple[str, str | None]:
+        if control := self.parser.settings.harmony_tokens.get(token):
+            self._flush()
+            self.parser.control(control)
+        elif token not in self.token_bytes.special_ids:
+            text, stop = self._until_stop(self.parser.header_text(self.utf8.decode(self.token_bytes[token])))
+            self.parser.body_text(text)
+            return "", stop
+        return "", None
+
+    def _flush(self) -> str:
+        self.parser.body_text(super()._flush())
+        return ""

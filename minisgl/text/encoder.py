@@ -15,6 +15,7 @@ from minisgl.core.errors import PromptTooLongError, one_line
 from minisgl.core.messages import Chat, Request, Submission, Vocabulary
 from minisgl.core.model_spec import Checkpoint
 from minisgl.text.grammars.schemas import check_offer
+from minisgl.text.harmony.formats import HarmonyFormats
 from minisgl.text.model_formats import ModelFormats
 from minisgl.text.server_defaults import check_default_kwargs, params_under_flags, with_default_kwargs
 from minisgl.text.templates.chat_template import ChatTemplate
@@ -37,7 +38,8 @@ class Encoder:
         self.template: ChatTemplate | TekkenChat = kind(tokenizer, config.chat_template)
         if isinstance(self.template, ChatTemplate):
             check_default_kwargs(config, self.template.reserved)
-        self.formats = ModelFormats(tokenizer, self.template, config)
+        self.harmony = HarmonyFormats.of(tokenizer, self.template, config)
+        self.formats = self.harmony or ModelFormats(tokenizer, self.template, config)
         self.plain_text: PlainUserText | None = None
         if config.plain_user_text and isinstance(self.template, ChatTemplate):  # tekken does so by itself
             self.plain_text = PlainUserText(tokenizer, f"{self.template.source}{self.template.tool_source}")
@@ -47,6 +49,8 @@ class Encoder:
         self.valid_ids = list[token_id]
         eos = tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
+        if self.harmony:
+            self.eos_ids = self.harmony.eos_ids(self.eos_ids)
 
     def encode(self, submission: Submission) -> list[Request]:
         """Validate and tokenize a submission, and return a request for each choice. Raises RequestError."""
@@ -118,7 +122,7 @@ class Encoder:
         try:
             chat = self.plain_text.mark(chat) if self.plain_text else chat
             with render_time_limit(len(chat.messages)):
-                return self.template.render(with_default_kwargs(chat, self.config))
+                return (self.harmony or self.template).render(with_default_kwargs(chat, self.config))
         except RequestError as error:  # not every protocol calls them messages
             raise RequestError(str(error), field if error.param == "messages" else error.param) from None
 

@@ -20,6 +20,11 @@ class StopStrings:
         self.held = text[safe:]
         return text[:safe], None
 
+    def flush(self) -> str:
+        """Return the text that is held back, and start afresh."""
+        held, self.held = self.held, ""
+        return held
+
 
 def start_of_partial(text: str, stop: str) -> int:
     """Return where the end of `text` starts to match `stop`, or len(text) if it doesn't."""

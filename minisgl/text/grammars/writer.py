@@ -103,7 +103,7 @@ class GrammarWriter:
         return [
             f"calls: {before} call {more} {after}",
             "call: " + " | ".join(f"{head} arguments_{at} {tail}" for at, head in enumerate(heads)),
-            *(f"arguments_{at}: {_arguments(tool)}" for at, tool in enumerate(tools)),
+            *(f"arguments_{at}: {arguments_rule(tool)}" for at, tool in enumerate(tools)),
         ]
 
     def _text_up_to(self, rule: str, marker: str) -> str:
@@ -116,7 +116,7 @@ class GrammarWriter:
         return marker and _quoted(marker)
 
 
-def _arguments(tool: Tool) -> str:
+def arguments_rule(tool: Tool) -> str:
     """Return the rule for a tool's arguments. Undeclared ones are forbidden unless its schema allows them."""
     schema = {key: value for key, value in tool.parameters.items() if value is not None}
     own, required = schema.get("properties"), schema.get("required")
