@@ -12,6 +12,10 @@ from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 
 
+class UnsupportedLayers(Exception):
+    """A library can't run layers of this shape, so Triton must. The message says why."""
+
+
 def refuse(backend: str, reason: str) -> NoReturn:
     raise StartupError(f"--attention-backend {backend} {reason}; auto runs everywhere")
 
@@ -22,14 +26,14 @@ def card_generation(shape: AttentionShape) -> int:
 
 
 def require_shape(backend: str, shape: AttentionShape, head_dims: Container[int], described: str) -> None:
-    if shape.sinks:
-        refuse(backend, "has no attention sinks")
     if shape.dtype not in (torch.float16, torch.bfloat16):
         refuse(backend, f"needs --dtype float16 or bfloat16, not {str(shape.dtype).removeprefix('torch.')}")
-    if shape.head_dim not in head_dims:
-        refuse(backend, f"needs a head size of {described}, and this model's is {shape.head_dim}")
     if card_generation(shape) < 8:
         refuse(backend, "needs an Ampere GPU or a newer one")
+    if shape.sinks:
+        raise UnsupportedLayers("they have attention sinks")
+    if shape.head_dim not in head_dims:
+        raise UnsupportedLayers(f"their head size is {shape.head_dim}, and it needs {described}")
 
 
 def require_flashinfer(backend: str) -> ModuleType:

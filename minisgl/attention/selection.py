@@ -11,7 +11,7 @@ from minisgl.attention.flash_attn_backends import flash_attn_backend
 from minisgl.attention.flashinfer_backend import FlashInferBackend
 from minisgl.attention.invariant_backend import InvariantBackend
 from minisgl.attention.latent_backend import LatentBackend
-from minisgl.attention.requirements import refuse
+from minisgl.attention.requirements import UnsupportedLayers, refuse
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl.attention.triton_backend import TritonBackend
 from minisgl.attention.trtllm_backend import TrtllmBackend
@@ -89,11 +89,14 @@ def _make_backend(name: str, shape: AttentionShape, does_prefill: bool) -> Atten
         return TorchBackend(shape)
     if shape.device.type == "cpu":
         raise StartupError(f"--attention-backend {name} needs a CUDA GPU; on a CPU it takes auto or torch")
-    match name:
-        case "fa":
-            return flash_attn_backend(shape)
-        case "fi":
-            return FlashInferBackend(shape)
-        case "trtllm":
-            return TrtllmBackend(shape, does_prefill)
+    try:
+        match name:
+            case "fa":
+                return flash_attn_backend(shape)
+            case "fi":
+                return FlashInferBackend(shape)
+            case "trtllm":
+                return TrtllmBackend(shape, does_prefill)
+    except UnsupportedLayers as reason:
+        logger.warning("Triton runs the layers that --attention-backend %s can't: %s", name, reason)
     return TritonBackend(shape)

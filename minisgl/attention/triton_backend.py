@@ -19,7 +19,7 @@ class TritonBackend(AttentionBackend):
         shape = self.shape
         item_bytes = 1 if shape.fp8_cache else shape.dtype.itemsize
         num_splits = num_kv_splits(
-            len(rows.lengths), shape.kv_heads, shape.head_dim, item_bytes, card_of(shape.device)
+            len(rows.lengths), shape.kv_heads, shape.head_dim, item_bytes, card_of(shape.device), rows.window
         )
         shared = None if rows.window else rows.shared
         schedule = shape.kernels.schedule_decode(

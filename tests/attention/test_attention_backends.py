@@ -209,7 +209,6 @@ def test_trtllm_takes_a_page_size_that_it_can_read(machine, caplog, wanted, take
         ("trtllm", 8, {}, "needs a Hopper or Blackwell GPU"),
         ("fa", 7, {}, "needs an Ampere GPU"),
         ("fa", 9, {"dtype": torch.float32}, "needs --dtype float16 or bfloat16, not float32"),
-        ("fi", 9, {"head_dim": 80}, "head size of 64, 128 or 256, and this model's is 80"),
     ],
 )
 def test_refusals(machine, name, generation, changes, message):
@@ -230,10 +229,30 @@ def test_each_library_takes_heads_of_256_and_refuses_what_it_cannot(machine, mon
     monkeypatch.setattr(flashinfer_backend, "card_of", lambda _: Card(132, True, True))
     shape = dataclasses.replace(SHAPE, heads=24, kv_heads=4, head_dim=256)
     assert choose(name, shape).decode.name.startswith(name)
-    with pytest.raises(StartupError, match=f"{name} needs a head size of .*256, and this model's is 512"):
-        choose(name, dataclasses.replace(shape, head_dim=512))
     with pytest.raises(StartupError, match=f"{name} can't read an FP8 cache"):
         choose(name, dataclasses.replace(shape, fp8_cache=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("fi", {"head_dim": 80}, "their head size is 80, and it needs 64, 128 or 256"),
+        *((name, {"head_dim": 512}, "their head size is 512") for name in ("fa", "fi", "trtllm")),
+        *((name, {"sinks": True}, "they have attention sinks") for name in ("fa", "fi", "trtllm")),
+    ],
+)
+def test_triton_runs_the_layers_that_a_library_cannot(machine, caplog, name, changes, reason):
+    machine(9)
+    assert choose(name, dataclasses.replace(SHAPE, **changes)).name == "triton,triton"
+    assert f"--attention-backend {name} can't: {reason}" in caplog.text
+
+
+def test_cudnn_gets_no_layer_with_sinks_or_heads_of_512(machine):
+    machine(9)
+    rows = Rows(scattered_rows([4096], [4096], 16)[0], [4096], [0, 4096], 16)
+    assert long_prompts.LongPrompts.find(rows, SHAPE)
+    for changes in ({"sinks": True}, {"head_dim": 512}):
+        assert not long_prompts.LongPrompts.find(rows, dataclasses.replace(SHAPE, **changes))
 
 
 @pytest.mark.parametrize(

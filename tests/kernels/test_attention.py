@@ -29,6 +29,7 @@ def check(
     groups=(),
     fp8=False,
     scale=None,
+    sinks=None,
 ):
     rows, num_pages = scattered_rows(counts, lengths, page_size)
     for shared, (leader, *others) in groups:
@@ -47,12 +48,12 @@ def check(
 
     reference, triton = twins(prefill_attention)
     expected, actual = torch.full_like(queries, 7).float(), torch.full_like(queries, 7)
-    reference(queries.float(), keys.float(), values.float(), expected, rows, window, scale=scale)
-    (attend or triton)(queries, keys, values, actual, rows, window, scale=scale)
+    reference(queries.float(), keys.float(), values.float(), expected, rows, window, scale=scale, sinks=sinks)
+    (attend or triton)(queries, keys, values, actual, rows, window, scale=scale, sinks=sinks)
     assert_close(actual, expected)
 
 
-def check_decode(dtype, lengths, *shape, num_splits=5, groups=(), fp8=False, scale=None):
+def check_decode(dtype, lengths, *shape, num_splits=5, groups=(), fp8=False, scale=None, sinks=None):
     shared = None
     if groups:
         members = [row for _, rows in groups for row in rows]
@@ -62,13 +63,13 @@ def check_decode(dtype, lengths, *shape, num_splits=5, groups=(), fp8=False, sca
             ints([by_row.get(row, 0) for row in range(len(lengths))]), ints(members), ints([*starts])
         )
 
-    def attend(queries, keys, values, out, rows, window, scale):
+    def attend(queries, keys, values, out, rows, window, scale, sinks):
         expected, schedule = (
             twin(rows.lengths, shared and shared.lengths, window, num_splits)
             for twin in twins(schedule_decode)
         )
         assert [part.tolist() for part in schedule] == [part.tolist() for part in expected]
-        twins(decode_attention)[1](queries, keys, values, out, rows, window, schedule, shared, scale)
+        twins(decode_attention)[1](queries, keys, values, out, rows, window, schedule, shared, scale, sinks)
 
     check(
         dtype,
@@ -79,6 +80,7 @@ def check_decode(dtype, lengths, *shape, num_splits=5, groups=(), fp8=False, sca
         groups=groups,
         fp8=fp8,
         scale=scale,
+        sinks=sinks,
     )
 
 

@@ -154,7 +154,7 @@ def _attend_to_split(
             kv_indices = find_kv_indices(
                 pages, tl.minimum(begin + tl.arange(0, PREFETCH_KEYS), end - 1), PAGE_SIZE
             )
-            cache_lines = tl.minimum(tl.arange(0, 4 if DIM > 128 else 2) * 64, DIM - 1)
+            cache_lines = tl.minimum(tl.arange(0, max(2, BLOCK_DIM // 64)) * 64, DIM - 1)
             at = kv_indices[:, None] * (KV_HEADS * DIM) + cache_lines[None, :]
             prefetch(keys + at)
             prefetch(values + at)
@@ -318,7 +318,7 @@ def decode_attention(
         num_stages=tiling.stages,
         launch_pdl=card.supports_pdl and (tiling.pdl or shared is not None),
     )
-    block_heads, block_partials, warps = merge_tiling(num_rows)
+    block_heads, block_partials, warps = merge_tiling(num_rows, dim)
     _merge_partials[(num_rows, cdiv(heads, block_heads))](
         *(partials, lse, out, sinks, *schedule[:2], num_splits, prefix_splits),
         *(heads, dim, constants["BLOCK_DIM"], block_heads, block_partials),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minisgl_kernels.attention.prefill_tiling import prefill_tiling
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.attention.rows_triton import ROW_ARGUMENTS
 from minisgl_kernels.attention.softmax_triton import (
@@ -13,7 +14,7 @@ from minisgl_kernels.attention.softmax_triton import (
     start_from_sinks,
     start_softmax,
 )
-from minisgl_kernels.card import Card, card_of
+from minisgl_kernels.card import card_of
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
 
@@ -39,10 +40,18 @@ def _prefill(
     BLOCK_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    VALUE_SPLITS: tl.constexpr,
 ) -> None:
-    """Flash attention for one tile of a row's (token, query head) pairs and one KV head."""
+    """Flash attention for one tile of a row's (token, query head) pairs and one KV head.
+
+    Where a tile's output would not fit in registers, VALUE_SPLITS programs each compute all of its scores,
+    and a part of its dimensions.
+    """
     # A prompt's last tiles have the most keys to read, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
+    if VALUE_SPLITS > 1:
+        program, first_dim = program // VALUE_SPLITS, program % VALUE_SPLITS * (DIM // VALUE_SPLITS)
+        values += first_dim
     tile, kv_head = program // KV_HEADS, program % KV_HEADS
     row, start, count, first_pair = find_tile(starts, num_rows, tile, GROUP, BLOCK_QUERIES)
     wait_for_inputs()
@@ -61,7 +70,7 @@ def _prefill(
     end = tl.minimum(length, length - count + (first_pair + BLOCK_QUERIES - 1) // GROUP + 1)
     pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
-    softmax = start_softmax(q)
+    softmax = start_softmax(q, VALUE_SPLITS)
     if sinks is not None:
         best, total = start_from_sinks(sinks + kv_head * GROUP + pairs % GROUP, pairs < count * GROUP)
         softmax = softmax[0], best, total
@@ -104,6 +113,8 @@ def _prefill(
         BLOCK_KEYS,
         True,
     )
+    if VALUE_SPLITS > 1:
+        dims, inside = first_dim + tl.arange(0, acc.shape[1])[None, :], (pairs < count * GROUP)[:, None]
     tl.store(out + heads[:, None] * DIM + dims, acc / tl.maximum(total, 1e-30)[:, None], inside)
 
 
@@ -120,49 +131,24 @@ def _launch(
     invariant: bool,
 ) -> None:
     constants, card = attention_constants(queries, keys, scale), card_of(queries.device)
-    num_rows, (tokens, heads, _) = rows.slots.shape[0], queries.shape
+    num_rows, (tokens, heads, dim) = rows.slots.shape[0], queries.shape
     if invariant:
         # A huge window selects the single masked loop, whose key tiles start at fixed positions.
         # With one tiling for all batches, that fixes the order of summation.
         window = window or 2**30
-    block_queries, block_keys, warps, stages = prefill_tiling(
-        tokens * heads, constants["BLOCK_DIM"], queries.element_size(), card, invariant
-    )
-    num_tiles = tokens * constants["GROUP"] // block_queries + num_rows
-    _prefill[(num_tiles * constants["KV_HEADS"],)](
+    tiling = prefill_tiling(tokens * heads, dim, queries.element_size(), keys.element_size(), card, invariant)
+    num_tiles = tokens * constants["GROUP"] // tiling.queries + num_rows
+    _prefill[(num_tiles * constants["KV_HEADS"] * tiling.value_splits,)](
         *(queries, keys, values, out, sinks, *rows, num_rows, rows.page_table.stride(0), window),
         **constants,
-        BLOCK_QUERIES=block_queries,
-        BLOCK_KEYS=block_keys,
-        num_warps=warps,
-        num_stages=stages,
+        BLOCK_QUERIES=tiling.queries,
+        BLOCK_KEYS=tiling.keys,
+        VALUE_SPLITS=tiling.value_splits,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
         launch_pdl=card.supports_pdl,
     )
 
 
 prefill_attention = partial(_launch, invariant=False)
 invariant_prefill_attention = partial(_launch, invariant=True)
-
-
-def prefill_tiling(
-    pairs: int, dim: int, item_bytes: int, card: Card, invariant: bool
-) -> tuple[int, int, int, int]:
-    """Choose (queries per tile, keys per tile, warps, pipeline stages).
-
-    `pairs` is tokens x query heads, and `dim` the head size rounded up to a power of two. The smaller tiles
-    fit in Ada's 99 KB of shared memory.
-    """
-    if dim == 256 and item_bytes == 2:
-        # The output tile takes half of the registers, so a key tile has half the keys.
-        if not card.has_large_tiles:
-            return 64, 32, 8, 3
-        overfills_the_card = pairs > 64 * card.multiprocessors  # which runs one such program on each SM
-        return (128, 32, 8, 5) if overfills_the_card and not invariant else (64, 32, 4, 5)
-    if dim * item_bytes > 512:
-        return 16, 16, 8, 2
-    if dim * item_bytes > 256:
-        return 32, 32, 4, 2
-    if invariant:
-        return 64, 64, 4, 5 if card.has_large_tiles else 3
-    fills_the_card = pairs >= 128 * card.multiprocessors
-    return (128, 64, 8, 5) if fills_the_card and card.has_large_tiles else (64, 64, 4, 3)

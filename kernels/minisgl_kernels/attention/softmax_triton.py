@@ -57,10 +57,11 @@ def find_kv_indices(pages: tl.tensor, positions: tl.tensor, PAGE_SIZE: tl.conste
 
 
 @triton.jit
-def start_softmax(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def start_softmax(q: tl.tensor, VALUE_SPLITS: tl.constexpr = 1) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The online softmax's initial state per query: weighted sum of values, max score, sum of weights."""
     best = tl.full((q.shape[0],), NO_SCORE, tl.float32)
-    return tl.zeros(q.shape, tl.float32), best, tl.zeros((q.shape[0],), tl.float32)
+    acc = tl.zeros((q.shape[0], q.shape[1] // VALUE_SPLITS), tl.float32)
+    return acc, best, tl.zeros((q.shape[0],), tl.float32)
 
 
 @triton.jit
@@ -88,7 +89,10 @@ def attend(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Update the online softmax state with the keys from `begin` up to `end`. Exponentials are in base 2."""
+    """Update the online softmax state with the keys from `begin` up to `end`. Exponentials are in base 2.
+
+    If the state is narrower than `q`, it sums only that many of the values' dimensions, from `values` on.
+    """
     acc, best, total = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
     FP8: tl.constexpr = keys.dtype.element_ty.is_fp8()
@@ -100,7 +104,7 @@ def attend(
         q, odd_q = tl.split(
             tl.reshape(q.to(tl.float16) if q.dtype == tl.bfloat16 else q, (q.shape[0], dims.shape[1], 2))
         )
-        acc, odd_acc = tl.split(tl.reshape(acc, (q.shape[0], dims.shape[1], 2)))
+        acc, odd_acc = tl.split(tl.reshape(acc, (q.shape[0], acc.shape[1] // 2, 2)))
     WIDTH: tl.constexpr = DIM // 2 if FP8 else DIM
     if WINDOW is not None:
         first_seen = tl.min(q_positions) - WINDOW + 1
@@ -110,9 +114,13 @@ def attend(
         read = tl.minimum(positions, end - 1) if MASKED else positions
         if WINDOW is not None:  # likewise before the window, where the pages may have been freed and reused
             read = tl.maximum(read, first_seen)
-        at = find_kv_indices(pages, read, PAGE_SIZE)[:, None] * (KV_HEADS * WIDTH) + dims
+        heads = find_kv_indices(pages, read, PAGE_SIZE)[:, None] * (KV_HEADS * WIDTH)
+        at = heads + dims
         k = tl.load(keys + at) if q.shape[1] == WIDTH else tl.load(keys + at, dims < WIDTH, other=0)
-        v = tl.load(values + at) if q.shape[1] == WIDTH else tl.load(values + at, dims < WIDTH, other=0)
+        if acc.shape[1] < q.shape[1]:
+            v = tl.load(values + heads + tl.arange(0, acc.shape[1])[None, :])
+        else:
+            v = tl.load(values + at) if q.shape[1] == WIDTH else tl.load(values + at, dims < WIDTH, other=0)
         k = tl.trans(k)
         scores = tl.dot(q, _widen(k, 0).to(q.dtype) if FP8 else k, input_precision="ieee")
         if FP8:
