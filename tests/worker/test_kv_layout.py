@@ -12,6 +12,7 @@ from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.plan import PageWrite
 from minisgl.distributed.group import Group
+from minisgl.engine.engine import Engine
 from minisgl.worker.dry_run import plan_without_loading
 from minisgl.worker.kv_layout import KVLayout
 from minisgl.worker.worker import Worker
@@ -85,10 +86,14 @@ def widened(folder, tmp_path, monkeypatch):
         pytest.param((2, 3), {"speculative_algorithm": "ngram"}, marks=SLOW),
     ],
 )
-def test_pages_pass_between_layers_of_different_sizes(folder, widened, heads, flags):
+def test_pages_pass_between_layers_of_different_sizes(folder, widened, monkeypatch, heads, flags):
+    engines = []
+    monkeypatch.setattr(reference, "Engine", lambda *given: engines.append(Engine(*given)) or engines[0])
     config = Config(widened(*heads), num_pages=16, max_prefill_length=12, **FLAGS | flags)
-    prompts = random_prompts([3, 41, 30, 37, 44, 35], shared=24)
-    assert errors_against_float32(folder, prompts, *run_and_record(config, prompts, [14] * 6))[0] < 1e-5
+    prompts = random_prompts([3, 21, 5, 19, 4, 23], shared=16)
+    assert errors_against_float32(folder, prompts, *run_and_record(config, prompts, [30] * 6))[0] < 1e-5
+    totals = engines[0].scheduler.totals
+    assert totals.preemptions and totals.cached_tokens
 
 
 @SLOW
