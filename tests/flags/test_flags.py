@@ -58,6 +58,8 @@ def test_the_ways_to_name_the_model(line):
         ("--tool-call-parser minimax_m2", {"tool_call_parser": "minimax-m2"}),
         ("--tool-call-parser Qwen3-Coder", {"tool_call_parser": "qwen3_coder"}),
         ("--tool-call-parser qwen3_xml", {"tool_call_parser": "qwen3_coder"}),
+        ("--tool-call-parser openai", {"tool_call_parser": "gpt-oss"}),
+        ("--reasoning-parser openai_gptoss", {"reasoning_parser": "gpt-oss"}),
         ("--reasoning-parser deepseek_r1", {"reasoning_parser": "deepseek-r1"}),
         ("--reasoning-parser minimax_m2_append_think", {"reasoning_parser": "minimax-append-think"}),
         ("--dtype half -tp 2", {"dtype": "float16", "tensor_parallel_size": 2}),

@@ -86,10 +86,10 @@ class HarmonyFormats:
             harmony_tokens={token_id: token for token, token_id in self.ids.items()},
             open_channel=open_channel(rendered),
         )
-        is_in_answer = settings.open_channel == "final"  # where the model can neither reason nor call
-        has_budget = submission.params.thinking_token_budget is not None
-        is_restricted = has_budget or choice == "none" or any(tool.strict for tool in tools)
-        if answer or choice == "required" or (is_restricted and not is_in_answer):
+        is_limited = submission.params.thinking_token_budget is not None or choice == "none"
+        is_enforced = answer or choice == "required" or any(tool.strict for tool in tools)
+        # Once its answer has begun, the model needs no grammar to keep it from reasoning and calls.
+        if is_enforced or (is_limited and settings.open_channel != "final"):
             return settings, reply_grammar(
                 self.ids, rendered, None if choice == "required" else answer, offer
             )

@@ -115,7 +115,7 @@ def test_a_tool_loop_in_chat_completions_finds_its_reasoning_in_the_cache(client
 
 def test_a_tool_loop_in_responses(client):
     request = {"model": "any", "tools": [{"type": "function", **TOOL}], "max_output_tokens": 50}
-    with client.responses.stream(input=[ASK], **request) as stream:
+    with client.responses.stream(input="Bergen?", **request) as stream:
         first = stream.get_final_response()
     thought, call = first.output
     assert (thought.content[0].text, call.name, call.arguments) == ("Let me think.", "weather", ARGUMENTS)
@@ -130,7 +130,8 @@ def test_a_tool_loop_on_anthropics_route(claude):
     tool = {"name": "weather", "description": "Forecasts", "input_schema": WEATHER}
     thinking = {"type": "enabled", "budget_tokens": 1024}
     request = {"model": "any", "max_tokens": 2000, "tools": [tool], "thinking": thinking}
-    with claude.messages.stream(messages=[ASK], **request) as stream:
+    ask = {"role": "user", "content": "Molde?"}  # which no other test has left in the cache
+    with claude.messages.stream(messages=[ask], **request) as stream:
         first = stream.get_final_message()
     thought, call = first.content
     assert (thought.thinking, call.input, first.stop_reason) == (
@@ -139,10 +140,11 @@ def test_a_tool_loop_on_anthropics_route(claude):
         "tool_use",
     )
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}
-    messages = [ASK, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    messages = [ask, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     second = claude.messages.create(messages=messages, **request)
     assert ([block.text for block in second.content], second.stop_reason) == ([ANSWER], "end_turn")
-    assert second.usage.cache_read_input_tokens > first.usage.input_tokens
+    prompt_tokens = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens == prompt_tokens + 8
 
 
 @pytest.mark.parametrize(
@@ -190,8 +192,10 @@ def test_each_protocols_effort_reaches_the_template(client, claude):
 def test_the_format_is_found_in_python(checkpoint):
     with LLM(str(checkpoint), dtype="float32", num_pages=256) as llm:
         [output] = llm.chat([ASK], {"max_tokens": 50, "temperature": 0}, tools=CHAT_TOOLS)
-    assert output.reasoning == "Let me think."
-    assert [(call.name, call.arguments) for call in output.tool_calls] == [("weather", ARGUMENTS)]
+    assert output["reasoning"] == "Let me think."
+    assert [call["function"] for call in output["tool_calls"]] == [
+        {"name": "weather", "arguments": ARGUMENTS}
+    ]
 
 
 def test_the_shell_shows_only_answers(checkpoint):
