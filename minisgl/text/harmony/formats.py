@@ -18,6 +18,7 @@ from minisgl.text.harmony.syntax import (
     CONTROL_TOKENS,
     END,
     MESSAGE,
+    NO_REASONING,
     RETURN,
     START,
     open_channel,
@@ -86,7 +87,8 @@ class HarmonyFormats:
             harmony_tokens={token_id: token for token, token_id in self.ids.items()},
             open_channel=open_channel(rendered),
         )
-        is_limited = submission.params.thinking_token_budget is not None or choice == "none"
+        has_budget = submission.params.thinking_token_budget is not None
+        is_limited = has_budget or choice == "none" or rendered.endswith(NO_REASONING)
         is_enforced = answer or choice == "required" or any(tool.strict for tool in tools)
         # Once its answer has begun, the model needs no grammar to keep it from reasoning and calls.
         if is_enforced or (is_limited and settings.open_channel != "final"):

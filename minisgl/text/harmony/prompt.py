@@ -72,7 +72,9 @@ def _with_known_effort(variables: dict[str, Any]) -> tuple[dict[str, Any], bool]
         return variables if thinks else variables | {"reasoning_effort": "low"}, thinks
     known = {"none": "low"} | effort_substitutes(_EFFORTS.__contains__) | {one: one for one in _EFFORTS}
     if not isinstance(effort, str) or effort not in known:
-        message = f"the reasoning effort must be one of {', '.join(known)}, not {effort!r:.40}"
+        message = (
+            f"the reasoning effort must be none, minimal, low, medium, high, xhigh or max, not {effort!r:.40}"
+        )
         raise RequestError(message, "reasoning_effort")
     return variables | {"reasoning_effort": known[effort]}, thinks
 

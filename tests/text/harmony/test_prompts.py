@@ -155,8 +155,8 @@ def test_a_continued_message_keeps_its_reasoning_and_that_of_its_loop(exchange):
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
-        ({"template_kwargs": {"reasoning_effort": "extreme"}}, "effort must be one of"),
-        ({"template_kwargs": {"reasoning_effort": [3]}}, "effort must be one of"),
+        ({"template_kwargs": {"reasoning_effort": "extreme"}}, "effort must be none, minimal"),
+        ({"template_kwargs": {"reasoning_effort": [3]}}, "effort must be none, minimal"),
         ({"continue_final_message": True}, "needs an assistant's message"),
         ({"messages": [HI, calls("f")], "continue_final_message": True}, "can't be continued"),
         ({"messages": [HI, {"role": "tool", "content": 5}]}, r"messages\[1\].content"),

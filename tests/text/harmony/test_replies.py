@@ -157,6 +157,11 @@ def test_a_grammar_starts_after_one_thought_or_none(exchange, offer, params, all
     assert not any(asked.allows(said) for said in (THOUGHT + ANALYSIS, f"{ANALYSIS}Hm.<|return|>", "Yes"))
 
 
+def test_without_reasoning_the_model_may_call_but_not_think(exchange):
+    asked = exchange(tools=ToolOffer(TOOLS), template_kwargs={"enable_thinking": False})
+    assert all(map(asked.allows, ENDINGS)) and not asked.allows(ANALYSIS)
+
+
 def test_an_enforced_call_may_have_any_usual_header(exchange):
     asked = exchange(tools=ToolOffer(TOOLS, "required"))
     assert all(asked.allows(f"{header}<|message|>{ARGUMENTS}<|call|>") for header in CALL_HEADERS)
