@@ -22,8 +22,23 @@ TOOL_CALL_PARSERS = (
     "mistral",
     "llama3_json",
     "llama3",
+    "gemma4",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "kimi_k2",
 )
-REASONING_PARSERS = ("qwen3", "glm45", "minimax", "deepseek-r1", "minimax-append-think", "mistral")
+REASONING_PARSERS = (
+    "qwen3",
+    "glm45",
+    "minimax",
+    "deepseek-r1",
+    "minimax-append-think",
+    "mistral",
+    "gemma4",
+    "deepseek_v3",
+    "kimi_k2",
+)
 HARMONY_PARSER = "gpt-oss"  # reads both calls and reasoning
 
 

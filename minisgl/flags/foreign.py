@@ -208,7 +208,15 @@ _VALUES: Mapping[str, Mapping[str, Any]] = {
         "petit-nvfp4": "modelopt_fp4",
     },
     "load_format": {"fastsafetensors runai-streamer instanttensor": "safetensors"},
-    "tool_call_parser": {"qwen3-xml": "qwen3_coder", "glm": "glm45", "openai": "gpt-oss"},
+    "tokenizer_mode": {"deepseek-v32": "auto"},
+    "tool_call_parser": {
+        "qwen3-xml": "qwen3_coder",
+        "glm": "glm45",
+        "openai": "gpt-oss",
+        "deepseekv3": "deepseek_v3",
+        "deepseekv31": "deepseek_v31",
+        "deepseekv32": "deepseek_v32",
+    },
     "reasoning_parser": {
         "minimax-m2": "minimax",
         "minimax-m2-append-think": "minimax-append-think",

@@ -22,6 +22,7 @@ from minisgl.text.templates.chat_template import ChatTemplate
 from minisgl.text.templates.render_limit import render_time_limit
 from minisgl.text.templates.tekken_chat import TekkenChat
 from minisgl.text.tokenization.plain_user_text import PlainUserText
+from minisgl.text.tokenization.ranked_bpe import tokenizer_json
 from minisgl.text.tokenization.tekken import TekkenTokenizer
 
 # Text this far beyond the context is refused unread. Shorter text is cheap to count exactly.
@@ -34,9 +35,11 @@ _PIECE_CHARACTERS = 2**15
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Config, checkpoint: Checkpoint) -> None:
         self.tokenizer, self.config = tokenizer, config
-        kind = TekkenChat if isinstance(tokenizer, TekkenTokenizer) else ChatTemplate
-        self.template: ChatTemplate | TekkenChat = kind(tokenizer, config.chat_template)
-        if isinstance(self.template, ChatTemplate):
+        self.template: ChatTemplate | TekkenChat
+        if isinstance(tokenizer, TekkenTokenizer):
+            self.template = TekkenChat(tokenizer, config.chat_template)
+        else:
+            self.template = ChatTemplate(tokenizer, config.chat_template, config.tool_call_parser)
             check_default_kwargs(config, self.template.reserved)
         self.harmony = HarmonyFormats.of(tokenizer, self.template, config)
         self.formats = self.harmony or ModelFormats(tokenizer, self.template, config)
@@ -49,8 +52,7 @@ class Encoder:
         self.valid_ids = list[token_id]
         eos = tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
-        if self.harmony:
-            self.eos_ids = self.harmony.eos_ids(self.eos_ids)
+        self.eos_ids = self.formats.eos_ids(self.eos_ids)
 
     def encode(self, submission: Submission) -> list[Request]:
         """Validate and tokenize a submission, and return a request for each choice. Raises RequestError."""
@@ -108,8 +110,7 @@ class Encoder:
         return text, prompt
 
     def vocabulary(self) -> Vocabulary:
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        return Vocabulary(backend and backend.to_str(), self.vocab_size, sorted(self.eos_ids))
+        return Vocabulary(tokenizer_json(self.tokenizer), self.vocab_size, sorted(self.eos_ids))
 
     def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):

@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerBase
 from minisgl.config import Config
 from minisgl.core.messages import Chat, Grammar, Prompt, Submission, ThinkingBudget
 from minisgl.core.parser_settings import ParserSettings
-from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat
+from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, pieces_of
 from minisgl.text.grammars.schemas import parameter_types
 from minisgl.text.grammars.writer import GrammarWriter, answer_rule
 from minisgl.text.templates.chat_template import ChatTemplate
@@ -39,6 +39,11 @@ class ModelFormats:
         }
         self.grammars = GrammarWriter(self.control_ids)
 
+    def eos_ids(self, listed: frozenset[int]) -> frozenset[int]:
+        """Add the token with which the model waits for results, which a checkpoint may not list."""
+        form = TOOL_FORMATS.get(self.tool_parser)
+        return listed | {self.control_ids[form.stop]} if form and form.stop in self.control_ids else listed
+
     def prepare(
         self, submission: Submission, rendered: str, echo: str
     ) -> tuple[ParserSettings, Grammar | None]:
@@ -66,19 +71,22 @@ class ModelFormats:
             tool_parser = _FALLBACK if self.tool_parser == "none" else self.tool_parser
             form = TOOL_FORMATS[tool_parser]
             markers += form.markers
-            tools = {tool.name: parameter_types(tool) if form.tags else {} for tool in offer.tools}
+            tools = {
+                tool.name: parameter_types(tool) if form.tags or form.frame else {} for tool in offer.tools
+            }
             # A grammar would turn tags into JSON, which is too high a price for a call that is optional.
-            is_strict = form.open and not form.tags and any(tool.strict for tool in offer.tools)
+            is_strict = form.open and form.has_own_grammar and any(tool.strict for tool in offer.tools)
             calls = (offer, form) if is_forced or is_strict or answer else None
             answer = None if is_forced else answer
 
+        pieces = (piece for marker in markers for piece in pieces_of(marker))
         settings = ParserSettings(
             echo,
-            frozenset(self.control_ids[marker] for marker in markers if marker in self.control_ids),
+            frozenset(self.control_ids[piece] for piece in pieces if piece in self.control_ids),
             reasoning_parser,
             is_open,
             tool_parser,
-            json_calls=calls is not None,
+            json_calls=calls is not None and not calls[1].has_own_grammar,
             parallel=not offer or offer.parallel,
             tools=tools,
         )

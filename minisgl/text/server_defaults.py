@@ -10,6 +10,8 @@ from minisgl.config import Config
 from minisgl.core import SamplingParams, StartupError
 from minisgl.core.messages import Chat, Submission
 
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # two names for one setting
+
 
 def params_under_flags(submission: Submission, config: Config) -> SamplingParams:
     params = submission.params
@@ -33,4 +35,7 @@ def with_default_kwargs(chat: Chat, config: Config) -> Chat:
     if not config.default_chat_template_kwargs:
         return chat
     given = {key: value for key, value in chat.template_kwargs.items() if value is not None}
-    return replace(chat, template_kwargs=config.default_chat_template_kwargs | given)
+    defaults = config.default_chat_template_kwargs
+    if given.keys() & _THINKING_SWITCHES:
+        defaults = {key: value for key, value in defaults.items() if key not in _THINKING_SWITCHES}
+    return replace(chat, template_kwargs=defaults | given)

@@ -16,6 +16,7 @@ from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from minisgl.text.grammars.schemas import MAX_CONSTRAINT_BYTES, MAX_SCHEMA_DEPTH, MAX_TOOLS
 from tests.checkpoints import EOS, byte_tokenizer
+from tests.text.formats.families import FAMILIES
 
 HI = {"role": "user", "content": "Hi"}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x"]}}, "required": ["a"]}
@@ -186,7 +187,7 @@ def test_append_think_separates_nothing(exchange, markers):
 
 
 @pytest.mark.parametrize("markers", ["text", "special"])
-@pytest.mark.parametrize("parser", ["none", *TOOL_CALL_PARSERS])
+@pytest.mark.parametrize("parser", ["none", *(name for name in TOOL_CALL_PARSERS if name not in FAMILIES)])
 def test_forced_calls_work_with_any_parser(exchange, parser, markers):
     if parser == "mistral" and markers == "special":
         one = '[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{"a": "x"}'

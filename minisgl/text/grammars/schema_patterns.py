@@ -29,6 +29,26 @@ def portable_pattern(pattern: str) -> tuple[str, bool]:
     return (pattern, True) if skipped_depth else ("".join(pieces), is_exact)  # llguidance names the fault
 
 
+def whole_text_pattern(pattern: str) -> str | None:
+    """Return a pattern for any whole text in which `pattern` is found, or None if it has inner anchors."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for token in _TOKEN.findall(pattern):
+        depth += token.startswith("(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    wholes = []
+    for tokens in branches:
+        tokens = tokens[1:] if tokens[:1] == ["^"] else ["(?s:.*)", *tokens]
+        tokens = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, "(?s:.*)"]
+        if {"^", "$"} & set(tokens):
+            return None
+        wholes.append(f"({''.join(tokens)})")
+    return "|".join(wholes)
+
+
 def _translated(token: str) -> str:
     if token == "[^]":
         return "(?s:.)"

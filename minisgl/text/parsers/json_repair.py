@@ -7,10 +7,14 @@ to be taken back.
 import json
 import re
 from types import MappingProxyType
+from typing import Any
+
+import msgspec
 
 from minisgl.text.parsers.cursor import Cursor, Sink, Wait
 
 PYTHON_LITERALS = MappingProxyType({"True": "true", "False": "false", "None": "null"})
+NOT_JSON = object()
 
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _BARE_KEY = re.compile(r'[^\s,:{}\[\]<"]+')
@@ -23,6 +27,14 @@ _NOT_JSON_SPACE = re.compile(r"[^ \t\r\n]")
 def escaped(text: str) -> str:
     """The text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def decoded(text: str) -> Any:
+    """The value of a JSON text, or `NOT_JSON`."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return NOT_JSON
 
 
 class JsonRepair:
@@ -46,13 +58,19 @@ class JsonRepair:
                 self._close(space)
             elif "]" not in self.closers and (yield from cursor.accept("]")):
                 continue  # one too many
-            elif (yield from cursor.at_end()) or (yield from cursor.peek("}", "]", "<", *self.markers)):
-                self._close("")  # the model left it open
+            elif (yield from self._is_left_open()):
+                self._close("")
             else:
                 self.sink(space if self.is_empty else f"{space},{after_comma}")
                 if self.closers[-1] == "}":
                     yield from self._key()
                 yield from self._begin_value()
+
+    def _is_left_open(self) -> Wait[bool]:
+        """Whether what comes next shows that the model forgot to close the innermost bracket."""
+        return (yield from self.cursor.at_end()) or (
+            yield from self.cursor.peek("}", "]", "<", *self.markers)
+        )
 
     def _close(self, space: str) -> None:
         self.sink(space + self.closers.pop())
@@ -61,10 +79,13 @@ class JsonRepair:
     def _key(self) -> Wait[None]:
         cursor = self.cursor
         if not (yield from self._string()):
-            self.sink(f'"{escaped((yield from cursor.run(_BARE_KEY)))}"')
+            self.sink(f'"{escaped((yield from self._bare_key()))}"')
         space = yield from self._space()
         yield from cursor.accept(":")
         self.sink(f"{space}:{(yield from self._space())}")
+
+    def _bare_key(self) -> Wait[str]:
+        return (yield from self.cursor.run(_BARE_KEY))
 
     def _begin_value(self) -> Wait[None]:
         """Reads a scalar, or the bracket that opens an object or an array."""

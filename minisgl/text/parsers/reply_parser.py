@@ -48,10 +48,13 @@ class ReplyParser:
         """Parse any reasoning at the start. If there is none, returns the whitespace that was consumed."""
         cursor = self.cursor
         space = yield from cursor.run(_LINE_BREAKS) if settings.in_reasoning else cursor.run()
-        if not (yield from cursor.accept(markers.open)) and not settings.in_reasoning:
+        if (yield from cursor.accept(markers.open)):
+            space = yield from cursor.run(_LINE_BREAKS)
+        elif not settings.in_reasoning:
             return space
-        yield from cursor.run(_LINE_BREAKS)
-        yield from self._thought(self.reasoning.append, ("\n" + markers.close, markers.close), settings)
+        self.reasoning.append("" if markers.trims else space)
+        closings = ("\n" + markers.close, markers.close) if markers.trims else (markers.close,)
+        yield from self._thought(self.reasoning.append, closings, settings)
         yield from cursor.accept("\n")
         yield from cursor.accept(markers.close)
         yield from cursor.run(_LINE_BREAKS)

@@ -1,5 +1,6 @@
 """Renders a conversation into prompt text with the model's Jinja chat template."""
 
+import functools
 import inspect
 import itertools
 import os
@@ -15,7 +16,8 @@ from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import SYSTEM_ROLES, Chat
 from minisgl.core.tools import Tool
-from minisgl.text.formats import REASONING_SIGNS, TOOL_SIGNS
+from minisgl.text.formats import DSML, REASONING_SIGNS, TOOL_FORMATS, TOOL_SIGNS
+from minisgl.text.templates.call_history import CallHistory, with_argument_text
 from minisgl.text.templates.efforts import effort_substitutes
 from minisgl.text.templates.past_reasoning import ThinkingStyle, with_plain_content, with_reasoning_fields
 from minisgl.text.templates.tool_messages import (
@@ -41,7 +43,10 @@ class ChatTemplate:
     Each request's messages are then adapted to those.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, override: str | None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, override: str | None, tool_parser: str = "auto"
+    ) -> None:
+        """`override` and `tool_parser` are the values of --chat-template and --tool-call-parser."""
         self.tokenizer = tokenizer
         source = tokenizer.chat_template
         for_tools = source.get("tool_use") if isinstance(source, dict) and not override else None
@@ -51,27 +56,47 @@ class ChatTemplate:
         if override:
             self.source = _read_template(override)
             self._check_syntax()
+        added = tokenizer.get_added_vocab()
+        if not self.source and (DSML in added or tool_parser == "deepseek_v32"):
+            self.source = Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")
         self.tool_source: str | None = for_tools or self.source
         self.knows_tools = self._shows_tools()
+        self.tool_parser = _recognized(self.tool_source, TOOL_SIGNS)
+        form = TOOL_FORMATS.get(self.tool_parser or "")
+        # DeepSeek's templates show no tools. Its distilled models have the same ones, but not the tokens.
+        if not self.knows_tools and not (form and form.frame and form.open in added):
+            self.tool_parser = None
+        is_chosen = tool_parser in ("auto", self.tool_parser) or self.knows_tools
+        self.history = CallHistory(
+            form if self.tool_parser and is_chosen else None,
+            self.knows_tools,
+            lambda messages: self._try(messages, Tool(_MARK)),
+        )
         self.takes_one_call = self._renders_calls(1) and not self._renders_calls(2)
         self.needs_short_ids = self._renders_calls(1) and not self._renders_calls(1, id_length=24)
         self.drops_calls = {offered: self._drops_calls(offered) for offered in (False, True)}
         self.knows_system = _MARK in (
             self._try([{"role": "system", "content": _MARK}, {"role": "user", "content": "Hi"}]) or ""
         )
-        self.tool_parser = _recognized(self.tool_source, TOOL_SIGNS) if self.knows_tools else None
         self.reasoning_parser = _recognized(self.source, REASONING_SIGNS)
-        is_mistral = self.reasoning_parser == "mistral" or "[THINK]" in tokenizer.get_added_vocab()
+        is_mistral = self.reasoning_parser == "mistral" or "[THINK]" in added
         self.thinking_style: ThinkingStyle = "[THINK]" if is_mistral else "<think>"
         self.knows_developer = bool(re.search(r"""["']developer["']""", self.source or ""))
-        roles = ["system", *["developer"] * self.knows_developer, *["tool"] * self.knows_tools]
-        self.order = TurnOrder(self._try, roles)
+        knows_results = self.knows_tools or self.history.writes_calls
+        roles = ["system", *["developer"] * self.knows_developer, *["tool"] * knows_results]
+        self.order = TurnOrder(self._try_history, roles)
         self.tool_order = self.order
         if self.knows_tools:
-            self.tool_order = TurnOrder(lambda messages: self._try(messages, Tool(_MARK)), roles)
+            self.tool_order = TurnOrder(lambda messages: self._try_history(messages, Tool(_MARK)), roles)
         self.efforts = effort_substitutes(self._takes_effort)
-        # These would steer transformers, not the template.
-        self.reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "self"}
+        question = [{"role": "user", "content": "Hi"}]
+        on, off = (self._try(question, thinking=value, add_generation_prompt=True) for value in (True, False))
+        self.reads_thinking = on != off  # DeepSeek's and Kimi's name for `enable_thinking`
+        # These would steer transformers, not the template. Kimi's own method names template variables too.
+        self.reserved = {
+            *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+            "messages",
+        }
         self.reserved -= {"documents", "kwargs"}
 
     def render(self, chat: Chat) -> str:
@@ -80,26 +105,32 @@ class ChatTemplate:
                 "this model has no chat template; give one with --chat-template, or use /v1/completions",
                 "messages",
             )
-        messages = plain_messages(chat, self.knows_developer, self.thinking_style)
+        messages = plain_messages(chat, self.knows_developer, self.thinking_style, self.history.takes_text)
         kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
         if refused := sorted(self.reserved.intersection(kwargs)):
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
         if isinstance(effort := kwargs.get("reasoning_effort"), str):
             kwargs["reasoning_effort"] = self.efforts.get(effort, effort)
+        if isinstance(kwargs.get("thinking"), bool):
+            kwargs.setdefault("enable_thinking", kwargs["thinking"])
+        elif self.reads_thinking and "enable_thinking" in kwargs:
+            kwargs.setdefault("thinking", bool(kwargs["enable_thinking"]))
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
         if tools and kwargs.get("xml_tools"):  # SmolLM3's template would show only the one list
             raise RequestError(
                 "chat_template_kwargs may not set xml_tools beside tools", "chat_template_kwargs"
             )
         try:
-            messages, tools = self._with_all_shown(messages, tools)
+            if not self.history.writes_calls:
+                messages, tools = self._with_all_shown(messages, tools)
+            messages, tools = self.history.fit(messages, tools)
             messages = (self.tool_order if tools else self.order).arrange(messages)
             if self.needs_short_ids:
                 messages = [with_short_ids(message) for message in messages]
             if self.takes_one_call:
                 messages = one_call_each(messages)
-            return self.tokenizer.apply_chat_template(
-                messages,
+            render = functools.partial(
+                self.tokenizer.apply_chat_template,
                 tools=[*tools] or None,
                 chat_template=self.tool_source if tools else self.source,
                 tokenize=False,
@@ -107,6 +138,7 @@ class ChatTemplate:
                 continue_final_message=chat.continue_final_message,
                 **kwargs,
             )
+            return self.history.render(messages, render)
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(
                 f"the chat template refused the messages: {one_line(error)}", "messages"
@@ -128,7 +160,7 @@ class ChatTemplate:
         question, reply, result = _called(1)
         without = {"role": "assistant", "content": reply["content"]}
         tool = Tool(_MARK) if offered else None
-        prompt, other = (self._try([question, one, result], tool) for one in (reply, without))
+        prompt, other = (self._try_history([question, one, result], tool) for one in (reply, without))
         return prompt is not None and prompt == other
 
     def _shows_tools(self, *before: dict[str, Any]) -> bool:
@@ -139,11 +171,17 @@ class ChatTemplate:
         return prompt is None or _MARK in prompt
 
     def _renders_calls(self, count: int, id_length: int = 9) -> bool:
-        return self._try(_called(count, id_length), Tool(_MARK)) is not None
+        return self._try_history(_called(count, id_length), Tool(_MARK)) is not None
 
     def _takes_effort(self, effort: str) -> bool:
         question = [{"role": "user", "content": "Hi"}]
         return self._try(question, reasoning_effort=effort, enable_thinking=True) is not None
+
+    def _try_history(self, messages: list[dict[str, Any]], tool: Tool | None = None) -> str | None:
+        """Like `_try`, with the calls' arguments in the form that the template takes."""
+        return self._try(
+            [with_argument_text(one, one) for one in messages] if self.history.takes_text else messages, tool
+        )
 
     def _try(self, messages: list[dict[str, Any]], tool: Tool | None = None, **kwargs: Any) -> str | None:
         """Render a probe conversation, or return None if the template refuses it."""
@@ -179,11 +217,15 @@ def _called(count: int, id_length: int = 9) -> _Objects:
     ]
 
 
-def plain_messages(chat: Chat, knows_developer: bool, style: ThinkingStyle) -> list[dict[str, Any]]:
+def plain_messages(
+    chat: Chat, knows_developer: bool, style: ThinkingStyle, arguments_as_text: bool = False
+) -> list[dict[str, Any]]:
     """Validate a chat's messages, and normalise them to the form that templates expect."""
     if not chat.messages:
         raise RequestError("messages must not be empty", "messages")
     messages = [_plain(one, f"messages[{index}]", style) for index, one in enumerate(chat.messages)]
+    if arguments_as_text:
+        messages = list(map(with_argument_text, messages, chat.messages))
     messages = list(_without_billing_header(messages))
     return messages if knows_developer else list(_without_developer(messages))
 
@@ -225,8 +267,8 @@ def _plain(message: Any, field: str, style: ThinkingStyle) -> dict[str, Any]:
     return with_reasoning_fields(with_plain_content(plain, f"{field}.content", style))
 
 
-def _recognized(template: str | None, signs: tuple[tuple[str, str], ...]) -> str | None:
-    return next((name for sign, name in signs if sign in (template or "")), None)
+def _recognized(template: str | None, signs: tuple[tuple[str, ...], ...]) -> str | None:
+    return next((name for *texts, name in signs if all(text in (template or "") for text in texts)), None)
 
 
 def _read_template(given: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from minisgl.core import RequestError
 from minisgl.core.tools import Tool, past_arguments
-from minisgl.text.parsers.call_parser import SHORT_ID
+from minisgl.text.parsers.call_pieces import SHORT_ID
 
 _INSTRUCTIONS = """\
 You can call these functions:

@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from minisgl.core import StartupError
 from minisgl.core.messages import Chat
-from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS
+from minisgl.text.formats import DSML, REASONING_FORMATS, TOOL_FORMATS
 
 
 class PlainUserText:
@@ -98,7 +98,9 @@ def _is_control(token: AddedToken, templates: str) -> bool:
         return False
     if token.special or re.fullmatch(r"<[|\uff5c].+>", text):  # some templates build these from a role's name
         return True
-    is_for_tools = any(text in form.markers for form in TOOL_FORMATS.values())
+    is_for_tools = text == DSML or (
+        not text.isalnum() and any(text in form.markers for form in TOOL_FORMATS.values())
+    )
     is_for_reasoning = any(text in (form.open, form.close) for form in REASONING_FORMATS.values())
     return is_for_tools or is_for_reasoning or (text in templates and not text.strip().isalnum())
 

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from minisgl.checkpoint.folder import read_json
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
+from minisgl.text.tokenization.ranked_bpe import ranked_bpe
 
 if TYPE_CHECKING:
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
@@ -44,26 +43,5 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
 def _equivalent(tekken: "Tekkenizer", pattern: str) -> Tokenizer:
     # The control tokens come first. Some of their names are members of an enum.
     controls = ["".join(tekken.id_to_piece(token_id)) for token_id in range(tekken.num_special_tokens)]
-    symbols = bytes_to_unicode()
-    ids = {
-        tekken.id_to_byte_piece(token_id).decode("latin-1").translate(symbols): token_id
-        for token_id in range(len(controls), tekken.n_words)
-    }
-    # tiktoken has no list of merges: it joins whichever neighbours make the token with the lowest id.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in ids
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    vocabulary = ids | {name: token_id for token_id, name in enumerate(controls)}
-    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in controls])
-    return tokenizer
+    ranks = {tekken.id_to_byte_piece(token_id): token_id for token_id in range(len(controls), tekken.n_words)}
+    return ranked_bpe(ranks, {name: token_id for token_id, name in enumerate(controls)}, pattern)

@@ -16,6 +16,7 @@ from minisgl.core.tools import Tool
 from minisgl.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from minisgl.text.grammars.schemas import parameter_types
 from minisgl.text.parsers.reply_parser import ReplyParser
+from tests.text.formats.families import FAMILIES
 
 TOOLS = {"f": {"a": ["string"]}, "fg": {}}
 HERMES = '<tool_call>\n{"name": "f", "arguments": {"a": "x"}}\n</tool_call>'
@@ -46,6 +47,7 @@ EXAMPLES = [
     ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "x"}}, {"name": "fg", "arguments": {}}]'),
     ("llama3_json", '{"name": "f", "parameters": {"a": "x"}}; {"name": "fg", "parameters": {}}'),
     ("llama3", '{"type": "function", "name": "f", "parameters": {"a": "x"}};{"name":"fg","parameters":{}}'),
+    *((name, family.two.replace("a:", "a: ").strip()) for name, family in FAMILIES.items()),
 ]
 CALLS = [("f", '{"a": "x"}'), ("fg", "{}")]
 each_example = pytest.mark.parametrize(("parser", "text"), EXAMPLES, ids=[name for name, _ in EXAMPLES])
@@ -107,7 +109,8 @@ def test_any_split_gives_the_same_reasoning(parser, is_open):
     form = REASONING_FORMATS[parser]
     options = {"reasoning_parser": parser, "in_reasoning": is_open, "tool_parser": "hermes"}
     text = f"{'' if is_open else form.open}\nHm {HERMES}\n{form.close}\n\nSo:\n{HERMES}\n"
-    assert either_way(text, **options) == (f"Hm {HERMES}", "So:", CALLS[:1])
+    thought = f"Hm {HERMES}" if form.trims else f"\nHm {HERMES}\n"
+    assert either_way(text, **options) == (thought, "So:", CALLS[:1])
     check_any_split([form.open, form.close, form.close[:4], HERMES, "a"], **options)
 
 

@@ -103,7 +103,9 @@ class MessagesBody(ConstraintFields, kw_only=True):
             "thinking_budget": thinking.budget_tokens,
             "reasoning_effort": next(filter(None, reversed(efforts)), config.effort),
         }
-        if self.thinking is None and "enable_thinking" in server_variables:
+        if self.thinking is None and (
+            "enable_thinking" in server_variables or "thinking" in server_variables
+        ):
             del variables["enable_thinking"]
         messages = chat_messages(self.system, self.messages, tools)
         if self.context_management:
