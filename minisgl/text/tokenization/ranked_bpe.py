@@ -1,5 +1,6 @@
 """Builds the `tokenizers` equivalent of a tiktoken vocabulary, as Mistral's and Kimi's are."""
 
+import contextlib
 from collections.abc import Mapping
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
@@ -41,7 +42,10 @@ def tokenizer_json(tokenizer: PreTrainedTokenizerBase) -> str | None:
     # Kimi's tokenizer is Python code around a tiktoken.Encoding, whose tables have no public names.
     for encoding in vars(tokenizer).values():
         if all(hasattr(encoding, name) for name in ("_mergeable_ranks", "_special_tokens", "_pat_str")):
-            return str(
-                ranked_bpe(encoding._mergeable_ranks, encoding._special_tokens, encoding._pat_str).to_str()
-            )
+            # tokenizers raises a bare Exception for a pattern that only tiktoken can read.
+            with contextlib.suppress(Exception):
+                equivalent = ranked_bpe(
+                    encoding._mergeable_ranks, encoding._special_tokens, encoding._pat_str
+                )
+                return str(equivalent.to_str())
     return None

@@ -47,7 +47,9 @@ def test_the_formats_are_found_and_read(model, name, markers):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("markers", [pytest.param(kind, marks=pytest.mark.slow) for kind in ("text", "added")] + ["special"])
+@pytest.mark.parametrize(
+    "markers", [pytest.param(kind, marks=pytest.mark.slow) for kind in ("text", "added")] + ["special"]
+)
 def test_calls_and_answers_are_enforced_after_the_reasoning(model, name, markers):
     family = FAMILIES[name]
     ask = functools.partial(model(family, markers, tool_call_parser=name).ask, kwargs=ON)
