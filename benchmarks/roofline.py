@@ -88,11 +88,12 @@ def _step_seconds(
     one_expert = shape.layers * 3 * shape.hidden_size * experts.mlp_size
     head = shape.hidden_size * shape.vocab_size
     shrink, rate = (8 * _VALUE_BYTES / shape.format.bits, shape.format.rate) if shape.format else (1, 1)
+    dense_shrink, dense_rate = (1, 1) if shape.format and shape.format.experts_only else (shrink, rate)
 
     idle_share = (1 - experts.per_token / experts.count) ** tokens  # of experts, if tokens pick at random
-    weights = (dense + experts.count * (1 - idle_share) * one_expert) / shrink + head
+    weights = dense / dense_shrink + experts.count * (1 - idle_share) * one_expert / shrink + head
     # A state is read and written once a step. A token predicts from it, updates it and reads it out.
     moved = _VALUE_BYTES * (weights + kv) + _STATE_BYTES * 2 * rows * states
-    products = tokens * ((dense + experts.per_token * one_expert) / rate + 3 * states) + rows * head
-    products += attended
+    products = tokens * (dense / dense_rate + experts.per_token * one_expert / rate + 3 * states)
+    products += rows * head + attended
     return max(moved / BYTES_PER_SECOND, 2 * products / FLOPS_PER_SECOND)

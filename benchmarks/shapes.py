@@ -56,6 +56,7 @@ class Format:
     config: Mapping[str, Any]  # the checkpoint's `quantization_config`
     bits: float  # for each weight, with its share of the scales and zeros
     rate: float = 1  # of its products, beside bfloat16's, by the data sheet
+    experts_only: bool = False
 
 
 FP8 = Format(
@@ -69,6 +70,7 @@ NVFP4 = Format(
     {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
     bits=4 + 8 / 16,
 )
+MXFP4 = Format({"quant_method": "mxfp4"}, bits=4 + 8 / 32, experts_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ class Shape:
     gated_delta: GatedDelta | None = None  # makes it a Qwen3.5
     sliding: Sliding | None = None
     full_heads: FullHeads | None = None  # makes it a Gemma 4
+    sinks: bool = False  # makes it a gpt-oss
     format: Format | None = None
 
 
@@ -117,6 +120,18 @@ _GEMMA4 = Shape(
     sliding=Sliding(window=1024, period=6),
     full_heads=FullHeads(kv_heads=4),
 )
+_GPT_OSS = Shape(
+    hidden_size=2880,
+    layers=24,
+    heads=64,
+    head_dim=64,
+    mlp_size=2880,
+    vocab_size=201_088,
+    experts=Experts(32, 4, 2880),
+    sliding=Sliding(window=128, period=2),
+    sinks=True,
+    format=MXFP4,
+)
 
 SHAPES: Mapping[str, Shape] = MappingProxyType(
     {
@@ -146,6 +161,8 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         ),
         "qwen3.5-35b-a3b": _QWEN3_5_MOE,
         "qwen3.5-35b-a3b-fp8": replace(_QWEN3_5_MOE, format=FP8),
+        "gpt-oss-20b": _GPT_OSS,
+        "gpt-oss-120b": replace(_GPT_OSS, layers=36, experts=Experts(128, 4, 2880)),
         "gemma-4-31b": _GEMMA4,
         "gemma-4-26b-a4b": replace(
             _GEMMA4,
@@ -215,7 +232,9 @@ def hf_config(shape: Shape) -> dict[str, Any]:
         "max_position_embeddings": 40_960,
         "rope_theta": 1_000_000,
     }
-    if shape.experts:
+    if shape.experts and shape.sinks:
+        config |= _gpt_oss_config(shape.experts)
+    elif shape.experts:
         config["num_experts"] = shape.experts.count
         config["num_experts_per_tok"] = shape.experts.per_token
         config["moe_intermediate_size"] = shape.experts.mlp_size
@@ -232,6 +251,21 @@ def hf_config(shape: Shape) -> dict[str, Any]:
     if shape.format:
         config["quantization_config"] = dict(shape.format.config)
     return config
+
+
+def _gpt_oss_config(experts: Experts) -> dict[str, Any]:
+    yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+    return {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_local_experts": experts.count,
+        "num_experts_per_tok": experts.per_token,
+        "attention_bias": True,
+        "swiglu_limit": 7.0,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 150_000,
+        "rope_scaling": yarn | {"beta_fast": 32.0, "beta_slow": 1.0},
+    }
 
 
 def _qwen3_5_config(shape: Shape, delta: GatedDelta) -> dict[str, Any]:

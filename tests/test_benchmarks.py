@@ -50,6 +50,9 @@ def counted(server, name):
         ("qwen3.5-35b-a3b-fp8", "batch", 7_869),
         ("gemma-4-26b-a4b", "single", 385),
         ("gemma-4-31b", "prefix", 3_875),
+        ("gpt-oss-20b", "single", 804),
+        ("gpt-oss-20b", "batch", 21_470),
+        ("gpt-oss-120b", "single", 588),
     ],
 )
 def test_workloads_and_shapes_give_the_published_roofline(shape, name, tokens_per_second):

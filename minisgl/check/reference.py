@@ -187,7 +187,7 @@ def _ask_to_dequantise(quantisation: dict[str, Any], checkpoint: Checkpoint, ser
     if method == "fp8" and (block := quantisation.get("weight_block_size")):
         _require_whole_blocks(checkpoint, block)
         quantisation["dequantize"] = True
-    elif method == "fp8" and _has_tensor_scales(checkpoint):
+    elif method == "mxfp4" or (method == "fp8" and _has_tensor_scales(checkpoint)):
         quantisation["dequantize"] = True
     elif method == "compressed-tensors":
         group, *others = quantisation["config_groups"].values()

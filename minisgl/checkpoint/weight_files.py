@@ -10,7 +10,14 @@ from safetensors import SafetensorError, safe_open
 
 from minisgl.checkpoint.folder import read_weight_map
 from minisgl.checkpoint.identity import check_not_modified, check_unchanged
-from minisgl.checkpoint.tensor_layout import Header, View, expert_views, wrapper_renames
+from minisgl.checkpoint.tensor_layout import (
+    Header,
+    View,
+    expert_views,
+    interleaved_expert_views,
+    why_missing,
+    wrapper_renames,
+)
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
@@ -45,17 +52,22 @@ class WeightFiles:
         self._elements_read = 0
         self.renames = checkpoint.spec.renames + wrapper_renames(self.headers)
         self._views: dict[str, View] = {}
+        self._stored_headers = dict(self.headers)
         self._unstack_experts()
 
     def _unstack_experts(self) -> None:
         """List each expert's matrices in place of their stack."""
-        quantisation = self.checkpoint.spec.quantisation
-        scheme = quantisation.default if quantisation else None
-        self._views = dict(expert_views(self.headers, scheme.block[0] if scheme else 1))
-        for name, (stack, _, rows) in self._views.items():
+        spec = self.checkpoint.spec
+        scheme = spec.quantisation.default if spec.quantisation else None
+        if spec.interleaved_experts:
+            self._views = dict(interleaved_expert_views(self.headers))
+        else:
+            self._views = dict(expert_views(self.headers, scheme.block[0] if scheme else 1))
+        for name, view in self._views.items():
+            stack = view.stack
             twice = f"{self.folder} has both {name} and {stack}" if name in self.headers else ""
             dtype, shape = self.headers[stack]
-            self.headers[name], self.paths[name] = (dtype, (len(rows), shape[2])), self.paths[stack]
+            self.headers[name], self.paths[name] = (dtype, view.shape(shape)), self.paths[stack]
             self._ambiguities[name] = twice or self._ambiguities[stack]
         for stack in {view.stack for view in self._views.values()}:
             del self.headers[stack]
@@ -84,7 +96,7 @@ class WeightFiles:
         """
         fits, name = self.fits(name, dtypes, shape), self.stored_name(name)
         if name not in self.headers:
-            raise StartupError(f"the checkpoint in {self.folder} lacks the tensor {name}")
+            raise StartupError(f"the checkpoint in {self.folder} {why_missing(name, self._stored_headers)}")
         self._require_unambiguous(name)
         found_dtype, found_shape = self.headers[name]
         if not fits:
@@ -105,8 +117,7 @@ class WeightFiles:
             self._open[path] = self._open_file(path)
         tensor: torch.Tensor
         if view := self._views.get(name):
-            matrix = self._open[path].get_slice(view.stack)[view.matrix]
-            tensor = matrix[view.rows.start : view.rows.stop][part]
+            tensor = view.select(self._open[path].get_slice(view.stack)[view.matrix])[part]
         else:
             tensor = self._open[path].get_slice(name)[part or ...]
         self._elements_read += math.prod(self.headers[name][1])

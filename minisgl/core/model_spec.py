@@ -184,6 +184,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     quantisation: Quantisation | None = None
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
+    interleaved_experts: bool = False  # the files stack experts as gpt-oss's do, where gate and up alternate
 
     def stored_name(self, name: str) -> str:
         """Translate one of our tensor names into the checkpoint's, but for a wrapper's prefix."""

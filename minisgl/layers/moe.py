@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from minisgl.core.cdiv import cdiv
 from minisgl.core.model_spec import DenseMLP, Experts
 from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.norm import Normed
@@ -13,6 +14,7 @@ from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
 
 _ROUTER_ALIGNMENT = 8  # rows; cuBLAS's fast kernels need it
+_QUANTISED_STEP = 32  # the kernels take a quantised row in whole groups of so many weights
 
 
 class MixtureOfExperts(nn.Module):
@@ -26,7 +28,9 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.experts, self.group, self.kernels = experts, runtime.group, runtime.kernels
         self.activation = Activation(experts.activation, experts.activation_limit)
-        shard = self.group.shard(experts.mlp_size)
+        shard = _shard_of(
+            Piece(f"{name}.experts.0.down_proj.weight", (hidden_size, experts.mlp_size)), runtime
+        )
 
         def pieces(expert: str) -> list[Piece]:
             widening = (experts.mlp_size, hidden_size)
@@ -52,10 +56,17 @@ class MixtureOfExperts(nn.Module):
         if experts.shared_gate:
             router += [Piece(f"{name}.shared_expert_gate.weight", (1, hidden_size))] * _ROUTER_ALIGNMENT
         self.router = runtime.weight(*router, dtype=exact)
+        bias = Piece(f"{name}.gate.bias", (experts.count,))
+        self.router_bias = runtime.weight(bias, dtype=exact) if experts.bias else None
         bias = Piece(f"{name}.gate.e_score_correction_bias", (experts.count,))
         self.choice_bias = runtime.weight(bias, dtype=exact) if experts.sigmoid else None
         self.gate_up = runtime.expert_matrix(*(piece for expert in stack for piece in expert[:2]))
         self.down = runtime.expert_matrix(*(expert[2] for expert in stack))
+        self.gate_up_bias = self.down_bias = None
+        if experts.bias:
+            self.gate_up_bias = runtime.weight(*map(_bias_of, self.gate_up.pieces))
+            if not self.group.rank:  # so that the all-reduce has it once
+                self.down_bias = runtime.weight(*map(_bias_of, self.down.pieces))
         # For each token: a gated MLP and an output for each of its experts, the normed and float32 copies of
         # its state, and the router's scores. The fused kernels' FP8 copies are smaller than what they save.
         per_expert = 3 * len(shard) + hidden_size
@@ -89,7 +100,9 @@ class MixtureOfExperts(nn.Module):
         """Choose each token's experts and their weights. `norm` is applied to `hidden` first."""
         kernels, experts = self.kernels, self.experts
         logits = hidden.new_empty(len(hidden), len(self.router), dtype=torch.float32)
-        kernels.linear(hidden.to(self.router.dtype), self.router, None, Epilogue(norm, out=logits))
+        kernels.linear(
+            hidden.to(self.router.dtype), self.router, self.router_bias, Epilogue(norm, out=logits)
+        )
         shared_index = experts.count if experts.shared_gate else None
         return kernels.route(
             *(logits, experts.per_token, experts.renormalise, self.choice_bias, experts.scale, shared_index),
@@ -107,6 +120,23 @@ class MixtureOfExperts(nn.Module):
     ) -> None:
         """Write or add this rank's part of the chosen experts' weighted sum to `out`."""
         gate_up, down = (one.format.stack(one.tensors, self.stack_size) for one in (self.gate_up, self.down))
+        biases = self.gate_up_bias, self.down_bias
         self.kernels.run_experts(
-            hidden, gate_up, down, choices, weights, out, norm, accumulate, self.activation
+            hidden, gate_up, down, choices, weights, out, norm, accumulate, self.activation, biases
         )
+
+
+def _shard_of(down: Piece, runtime: Runtime) -> range:
+    """Find this rank's shard of an expert's width. Quantised ones are cut between groups, even if unevenly.
+
+    The first rank gets a largest shard, since a dry run plans for that rank.
+    """
+    group, (steps, rest) = runtime.group, divmod(down.shape[1], _QUANTISED_STEP)
+    if rest or steps < group.size or not runtime.quantised_format(down):
+        return group.shard(down.shape[1])
+    first, end = (cdiv(steps * rank, group.size) for rank in (group.rank, group.rank + 1))
+    return range(first * _QUANTISED_STEP, end * _QUANTISED_STEP)
+
+
+def _bias_of(matrix: Piece) -> Piece:
+    return Piece(f"{matrix.module}.bias", matrix.shape[:1], None if matrix.axis else matrix.shard)

@@ -199,7 +199,7 @@ def test_fbgemm_fp8_is_fp8_by_channel(packed, tmp_path):
 def test_quantised_experts_in_a_stack_are_refused(packed, tmp_path):
     folder = shutil.copytree(packed("fp8_channel", "moe")[1], tmp_path / "model")
     edit_tensors(folder, stacked_experts)
-    with pytest.raises(StartupError, match=r"lacks the tensor .*experts\.0\.gate_proj\.weight_scale"):
+    with pytest.raises(StartupError, match=r"quantised stacks, .* gate_proj\.weight_scale: .* one by one"):
         LLM(folder, **SMALL)
 
 

@@ -13,7 +13,7 @@ from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 
 Stack = Tensor | Quantised | FourBit  # one projection of all the experts: [experts, N, K]
-Biases = tuple[Tensor | None, Tensor | None]  # of `gate_up` and of `down`, each [experts, N]
+Biases = tuple[Tensor | None, Tensor | None]  # of `gate_up` and of `down`, each [experts x N]
 
 
 def run_experts(
@@ -74,10 +74,10 @@ def _one_by_one(
     activation: Activation,
     biases: Biases,
 ) -> Tensor:
-    total = torch.zeros_like(hidden, dtype=torch.float32)
+    total, experts = torch.zeros_like(hidden, dtype=torch.float32), len(values_of(gate_up))
     for expert in choices.unique().tolist():
         tokens, places = (choices == expert).nonzero(as_tuple=True)
-        first, second = (None if bias is None else bias[expert] for bias in biases)
+        first, second = (None if bias is None else bias.view(experts, -1)[expert] for bias in biases)
         widened = gemm(
             hidden[tokens], _one_of(gate_up, expert, hidden.dtype), first, Epilogue(None, activation)
         )

@@ -40,7 +40,7 @@ class Fp4(FourBitFormat):
 
 @dataclass(frozen=True)
 class PackedMxfp4(Fp4):
-    """compressed-tensors' MXFP4. A scale is a power of two, stored as its exponent plus 127."""
+    """MXFP4 of compressed-tensors or gpt-oss. A scale is a power of two, stored as its exponent plus 127."""
 
     kind, scale_dtype = Kind.MXFP4, "U8"
 

@@ -9,7 +9,15 @@ import msgspec
 from minisgl.core import StartupError
 from minisgl.core.quantisation import Quantisation, any_of
 from minisgl.models.hf_config import HFConfig
-from minisgl.models.quantisation_configs import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from minisgl.models.quantisation_configs import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from minisgl.models.quantisation_configs.settings import Settings
 
 METHODS: Mapping[str, Callable[[Settings], Quantisation]] = MappingProxyType(
@@ -21,6 +29,7 @@ METHODS: Mapping[str, Callable[[Settings], Quantisation]] = MappingProxyType(
         "fp8": fp8.fp8,
         "gptq": gptq.gptq,
         "modelopt": modelopt.modelopt,
+        "mxfp4": mxfp4.mxfp4,
         "w4afp8": fp8.w4afp8,
     }
 )
