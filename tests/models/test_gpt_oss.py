@@ -55,7 +55,7 @@ def test_logits_across_chunks_and_past_the_window(folders, packed, caplog):
 
 @slow
 @pytest.mark.parametrize(
-    "flags", [{"page_size": 4, "num_pages": 56}, {"deterministic": True}, {"speculative_algorithm": "ngram"}]
+    "flags", [{"page_size": 4, "num_pages": 36}, {"deterministic": True}, {"speculative_algorithm": "ngram"}]
 )
 def test_greedy_output_with_cache_hits_and_preemption(folders, flags):
     prompts, model = random_prompts([5, 60, 50, 65], shared=40), reference_model(folders[0])

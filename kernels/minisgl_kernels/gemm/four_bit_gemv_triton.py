@@ -61,7 +61,7 @@ def _read_planes(
 
 
 @triton.jit
-def _round_pairs(low: tl.tensor, high: tl.tensor, factor: tl.tensor) -> tuple[tl.tensor, ...]:
+def round_pairs(low: tl.tensor, high: tl.tensor, factor: tl.tensor) -> tuple[tl.tensor, ...]:
     """Round to 16 bits and pack in pairs: eight of [1, threads], first the even ones and then the odd."""
     # Adding 1.5 x 2^23 leaves the nearest integer in the low bits.
     low = (low * factor + 12582912.0).to(tl.int32, bitcast=True)
@@ -101,7 +101,7 @@ def multiply_block(
     for plane in tl.static_range(4):
         largest = tl.maximum(largest, tl.max(tl.abs(x[plane]), 2))
     factor = (32760.0 / largest)[:, :, None]
-    low_pairs, high_pairs = _round_pairs(x[0], x[2], factor), _round_pairs(x[1], x[3], factor)
+    low_pairs, high_pairs = round_pairs(x[0], x[2], factor), round_pairs(x[1], x[3], factor)
     columns = split_four(tl.reshape(words, (scale.shape[0], THREADS, 4)))
     low, high = tl.zeros(scale.shape, tl.int32), tl.zeros(scale.shape, tl.int32)
     total, ones = tl.zeros((1, THREADS), tl.int32), tl.full((1, THREADS), 0x01010101, tl.int32)

@@ -1,5 +1,7 @@
 """Fused MoE with no host sync: grids are sized for the worst routing, and spare programs leave at once."""
 
+from typing import TypeGuard
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,7 +11,7 @@ from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.elementwise.norm_triton import rms_norm
-from minisgl_kernels.gemm.four_bit import FourBit
+from minisgl_kernels.gemm.four_bit import FourBit, Kind
 from minisgl_kernels.gemm.four_bit_gemv_triton import gemv_takes
 from minisgl_kernels.moe import experts_tiling as rules
 from minisgl_kernels.moe.experts import Biases, Stack, values_of
@@ -18,6 +20,7 @@ from minisgl_kernels.moe.four_bit_one_token_triton import four_bit_down_gemv, fo
 from minisgl_kernels.moe.fp8_grouped_gemm_triton import fp8_grouped_gemm, suits_fp8
 from minisgl_kernels.moe.grouped_gemm_triton import grouped_gemm
 from minisgl_kernels.moe.grouping_triton import Groups, group_pairs
+from minisgl_kernels.moe.mxfp4_one_token_triton import mxfp4_down_gemv, mxfp4_gate_up_gemv
 from minisgl_kernels.moe.one_token_triton import down_gemv, gate_up_gemv
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
@@ -34,6 +37,17 @@ def run_experts(
     activation: Activation = SILU,
     biases: Biases = (None, None),
 ) -> None:
+    if (
+        len(hidden) == 1
+        and _is_mxfp4(gate_up)
+        and _is_mxfp4(down)
+        and biases[0] is not None
+        and hidden.itemsize == 2
+    ):
+        # Only gpt-oss has biases. Other MXFP4 experts keep the GEMVs that have run on a GPU.
+        widened = mxfp4_gate_up_gemv(hidden, norm, gate_up, biases[0], choices, activation)
+        mxfp4_down_gemv(widened, down, biases[1], choices, weights, out, accumulate)
+        return
     if len(hidden) == 1:
         first, second = (
             _gemv_tiling(hidden, gate_up, choices, True),
@@ -71,6 +85,10 @@ def invariant_run_experts(
     hidden = rms_norm(hidden, *norm) if norm else hidden
     widened = _invariant_multiply(hidden, gate_up, biases[0], groups, activation)
     combine(_invariant_multiply(widened, down, biases[1], groups, None), weights, out, accumulate)
+
+
+def _is_mxfp4(stack: Stack) -> TypeGuard[FourBit]:
+    return isinstance(stack, FourBit) and stack.kind is Kind.MXFP4
 
 
 def _gemv_tiling(hidden: Tensor, stack: Stack, choices: Tensor, gated: bool) -> rules.GemvTiling | None:

@@ -43,13 +43,15 @@ def _read_rows(
 
 
 @triton.jit
-def _read_vectors(
-    vectors: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr, THREADS: tl.constexpr
+def read_vectors(
+    vectors: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr, THREADS: tl.constexpr, FIRST: tl.constexpr = 0
 ) -> tuple[tl.tensor, ...]:
-    """Read [COUNT, K] numbers in the order of the codes: for each nibble, float32 [1, all threads, 8]."""
+    """Read [COUNT, K] numbers from column FIRST on, as the codes lie: for each nibble, [1, threads, 8]."""
     at = tl.arange(0, triton.next_power_of_2(COUNT) * THREADS * 8)[None, :]
     vector, words = at // (THREADS * 8), at % (THREADS * 8)
     chunk = words // 16 * CHUNK
+    if FIRST:
+        chunk += FIRST
     offsets = tl.max_contiguous(tl.multiple_of(vector * K + chunk + words % 16, (1, 8)), (1, 8))
     planes = ()
     for plane in tl.static_range(4):
@@ -106,10 +108,10 @@ def _four_bit_gate_up_gemv(
     """A program computes a few gated outputs of one chosen expert."""
     block, place = tl.program_id(0), tl.program_id(1)
     if norm is not None:
-        gains = _read_vectors(norm, 1, K, THREADS)
+        gains = read_vectors(norm, 1, K, THREADS)
     wait_for_inputs()
     rows = tl.load(choices + place) * 2 * N + weight_rows(block, N, ACTIVATION, 2 * BLOCK_N)
-    x = _read_vectors(hidden, 1, K, THREADS)
+    x = read_vectors(hidden, 1, K, THREADS)
     held = _read_rows(
         codes, table, rows, K, KIND, GROUP, HAS_ZEROS, AS_INTEGERS, THREADS, out.dtype.element_ty
     )
@@ -164,7 +166,7 @@ def _four_bit_down_gemv(
     if bias is not None:
         residual += weighted_biases(bias, choices, weights, columns, PER_TOKEN, N)
     wait_for_inputs()
-    x = _read_vectors(inputs, PER_TOKEN, K, THREADS)
+    x = read_vectors(inputs, PER_TOKEN, K, THREADS)
     sums = _multiply(held, x, HAS_ZEROS, BLOCK_N, table.dtype.element_ty)
     sums = tl.reshape(tl.reshape(sums, (BLOCK_N, PLACES, THREADS)) * shares[:, :, None], sums.shape)
     tl.store(out + columns, residual + tl.sum(sums, 1), columns < N)
