@@ -11,6 +11,7 @@ from minisgl.core.errors import one_line
 CONFIG, SINGLE_FILE = "config.json", "model.safetensors"
 PARAMS, CONSOLIDATED, TEKKEN = "params.json", "consolidated.safetensors", "tekken.json"  # Mistral's own
 GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older models for images keep theirs
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 AWQ_CONFIG, GPTQ_CONFIG = "quant_config.json", "quantize_config.json"
@@ -23,6 +24,7 @@ SMALL_FILES = (
     *TOKENIZER_SETTINGS,
     "merges.txt",
     TEMPLATE,
+    PROCESSOR_TEMPLATE,
     GENERATION,
     MODELOPT_CONFIG,
     AWQ_CONFIG,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from functools import cache, partial
 
 import pytest
@@ -13,9 +14,10 @@ from minisgl.checkpoint.kv_scales import read_kv_scales
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.models.families import model_spec
+from minisgl.text.tokenization.tokenizer import load_tokenizer
 from tests import small_families as files
 from tests.check.test_check import SHORT, UNCHECKED, check, mean_errors  # noqa: F401
-from tests.checkpoints import TINY, edit_json, edit_tensors
+from tests.checkpoints import CHAT_TEMPLATE, TINY, edit_json, edit_tensors
 from tests.float_packers import compressed
 from tests.mistral_files import write_own_files
 from tests.ranks import on_ranks
@@ -180,6 +182,14 @@ def test_only_the_mtp_layer_is_skipped_in_silence(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "minisgl"):
         record(folder)
     assert "Leaving out 2 tensors" in caplog.text
+
+
+def test_a_template_that_only_the_processor_has(folders, tmp_path):
+    folder = shutil.copytree(folders("ministral_fp8")[1], tmp_path / "model")
+    edit_json(folder / "chat_template.json", chat_template="{{ messages }}")
+    assert load_tokenizer(open_checkpoint(Config(str(folder)))).chat_template == CHAT_TEMPLATE
+    (folder / "chat_template.jinja").unlink()
+    assert load_tokenizer(open_checkpoint(Config(str(folder)))).chat_template == "{{ messages }}"
 
 
 def spec_of(architecture, **settings):

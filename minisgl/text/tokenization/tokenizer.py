@@ -12,7 +12,7 @@ from tokenizers.models import BPE
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import generate_merges
 
-from minisgl.checkpoint.folder import CONFIG, TEKKEN, TOKENIZER_SETTINGS, read_json
+from minisgl.checkpoint.folder import CONFIG, PROCESSOR_TEMPLATE, TEKKEN, TOKENIZER_SETTINGS, read_json
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
@@ -64,6 +64,10 @@ def load_tokenizer(checkpoint: Checkpoint, scratch: str | None = None) -> PreTra
             _name_unreadable_file(Path(folder))
             reason = one_line(error).replace(copy, folder)
             raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from None
+    if not tokenizer.chat_template and (path := files.get(PROCESSOR_TEMPLATE)):
+        if not isinstance(template := read_json(path).get("chat_template"), str):
+            raise StartupError(f"{path} must hold a string as its chat_template")
+        tokenizer.chat_template = template
     return tokenizer
 
 
