@@ -45,10 +45,9 @@ def chat():
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", timeout=PATIENCE, max_retries=0)
 
             def reply(messages, **fields):
-                with client.chat.completions.stream(
-                    model=MODEL, messages=messages, temperature=0, max_tokens=400, **fields
-                ) as stream:
-                    choice = stream.get_final_completion().choices[0]
+                (choice,) = client.chat.completions.create(
+                    model=MODEL, messages=messages, temperature=0, max_tokens=160, **fields
+                ).choices
                 print(choice.message.model_dump(exclude_none=True))
                 return choice
 
@@ -79,7 +78,7 @@ def test_it_calls_a_tool_and_answers_from_the_result(chat):
 
 
 def test_it_thinks_by_default(chat):
-    choice = chat([QUESTION])
+    choice = chat([QUESTION], extra_body={"thinking_token_budget": 96})  # a CPU takes a second for each
     assert choice.message.reasoning_content.strip() and "42" in choice.message.content
     assert choice.finish_reason == "stop"
     assert "think>" not in choice.message.reasoning_content + choice.message.content
