@@ -3,12 +3,14 @@
 import pytest
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.distributed.group import Group
+from minisgl.layers.mixers.attention import Attention
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
 from tests.checkpoints import write_checkpoint
@@ -63,6 +65,16 @@ def test_scales_keep_large_keys_and_values_from_saturating(plain, tmp_path):
         assert held_scales(scaled, Group(rank, 4)) == GAINS[:, head, None].tolist()
     assert held_scales(scaled, kv_cache_dtype="auto") is None
     assert held_scales(unscaled) is None
+
+
+def test_a_layer_that_reads_anothers_cache_takes_that_layers_scales(tmp_path):
+    folder = write_magnified(tmp_path, {"k_scale": GAINS[0], "v_scale": GAINS[1]})
+    config = Config(str(folder), **SMALL, kv_cache_dtype="fp8")
+    checkpoint = open_checkpoint(config)
+    runtime = choose_runtime(config, checkpoint.spec, Group(), WeightFiles(checkpoint))
+    spec = replace(checkpoint.spec.layers[1].mixer, kv_from=1)
+    reader = Attention("model.layers.12.self_attn", spec, checkpoint.spec.hidden_size, 1e-6, runtime)
+    assert reader.kv_scales.tolist() == GAINS.tolist()
 
 
 @pytest.mark.parametrize(
