@@ -83,3 +83,15 @@ def publish(twin, folder, kind, **changes):
 
     edit_tensors(folder, wrapped)
     return folder
+
+
+def separate_experts(tensors):
+    """The same tensors with each expert's matrices on their own, as quantisers store them."""
+    separate = {name: tensor for name, tensor in tensors.items() if tensor.dim() != 3}
+    for name in tensors.keys() - separate.keys():
+        module, _, stack = name.rpartition(".")
+        parts = stack.removesuffix("_proj").split("_")
+        for expert, matrices in enumerate(tensors[name]):
+            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                separate[f"{module}.{expert}.{part}_proj.weight"] = matrix.clone()
+    return separate

@@ -86,7 +86,7 @@ def _heads(config: HFConfig, kinds: list[str]) -> list[HFConfig]:
     heads: dict[int, HFConfig] = {}
     for layer, given in (config["per_layer_config"] or {}).items():
         others = [key for key in given if key not in _PER_LAYER_KEYS and given[key] != config.get(key)]
-        if others or not str(layer).isdecimal():
+        if others or not str(layer).isdecimal() or int(layer) >= len(kinds):
             raise StartupError(
                 f"config.json: per_layer_config takes {' and '.join(_PER_LAYER_KEYS)} for a layer's number; "
                 f"got {given} for {layer!r}"
