@@ -244,7 +244,8 @@ def _score_sequence(model: Any, tokens: list[int], candidates: Tensor) -> list[S
     positions = torch.arange(len(ids) - 1 - len(candidates), len(ids) - 1)
     outputs, parts = [], []
     with model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        model(inputs, use_cache=False, logits_to_keep=1)
+        # Given a count, Gemma 4 would run its KV-sharing layers on only that many tokens.
+        model(inputs, use_cache=False, logits_to_keep=[0])
     with mock.patch.object(model.base_model, "forward", lambda *_, **__: outputs[0]):
         for rows, choices in zip(positions.split(_LOGIT_ROWS), candidates.split(_LOGIT_ROWS), strict=True):
             # A list, unlike a tensor, can index the states on whichever device they are.

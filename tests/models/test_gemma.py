@@ -60,7 +60,7 @@ def test_files_as_transformers_saves_them(twin_of, kind):
 @pytest.mark.parametrize("kind", SETTINGS)
 @pytest.mark.parametrize(
     "flags",
-    [{}, {"num_pages": 40}, {"speculative_algorithm": "ngram"}, {"deterministic": True}],
+    [{}, {"num_pages": 25}, {"speculative_algorithm": "ngram"}, {"deterministic": True}],
     ids=["cache hits", "preemption", "speculation", "deterministic"],
 )
 def test_greedy_output(twin_of, kind, flags):
