@@ -56,24 +56,30 @@ def test_files_as_transformers_saves_them(twin_of, kind):
     assert error_of(twin_of(kind)) < 1e-5
 
 
+def assert_greedy(llm, twin, prompts, count):
+    outputs = llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True))
+    model = reference_model(twin)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert output["token_ids"] == reference_logits(model, prompt, output["token_ids"]).argmax(1).tolist()
+    return outputs
+
+
 @slow
 @pytest.mark.parametrize("kind", SETTINGS)
-@pytest.mark.parametrize(
-    "flags",
-    [{}, {"num_pages": 25}, {"speculative_algorithm": "ngram"}, {"deterministic": True}],
-    ids=["cache hits", "preemption", "speculation", "deterministic"],
-)
-def test_greedy_output(twin_of, kind, flags):
-    model, prompts = reference_model(twin_of(kind)), random_prompts([5, 50, 30, 47], shared=40)
-    sizes = {"page_size": 4, "max_prefill_length": 16, "max_seq_len_override": 80}
-    with LLM(twin_of(kind), **SMALL | sizes | flags) as llm:
-        outputs = llm.generate(prompts, GREEDY) + llm.generate(prompts[3:], GREEDY)
-        if "num_pages" in flags:
-            assert llm._engine.scheduler.totals.preemptions
-        else:
-            assert outputs[-1]["cached_tokens"] >= 40
-    for prompt, output in zip(prompts + prompts[3:], outputs, strict=True):
-        assert output["token_ids"] == reference_logits(model, prompt, output["token_ids"]).argmax(1).tolist()
+@pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "ngram"}, {"deterministic": True}], ids=str)
+def test_greedy_output_with_cache_hits(twin_of, kind, flags):
+    prompts = random_prompts([5, 50, 30, 47], shared=40)
+    with LLM(twin_of(kind), **SMALL | flags, page_size=4, max_prefill_length=16) as llm:
+        assert_greedy(llm, twin_of(kind), prompts, 24)
+        assert assert_greedy(llm, twin_of(kind), prompts[3:], 24)[0]["cached_tokens"] >= 40
+
+
+@slow
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_greedy_output_with_preemption(twin_of, kind):
+    with LLM(twin_of(kind), **SMALL | {"num_pages": 16}, page_size=4, max_seq_len_override=64) as llm:
+        assert_greedy(llm, twin_of(kind), random_prompts([5, 9, 7, 3]), 50)
+        assert llm._engine.scheduler.totals.preemptions
 
 
 def test_prompt_logprobs_are_capped(twin_of):
