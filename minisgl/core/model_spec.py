@@ -3,7 +3,6 @@
 Specs are sent to each child process, so those that repeat for every layer are encoded as arrays.
 """
 
-import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -147,7 +146,7 @@ class Experts(Struct, frozen=True, array_like=True, tag="experts"):
     shared_size: int = 0  # of an MLP that every token passes through as well
     shared_gate: bool = False  # that MLP is weighted by the sigmoid of a score of its own
     activation: Literal["silu", "gelu_tanh", "clamped_swiglu"] = "silu"
-    activation_limit: float = math.inf  # where `clamped_swiglu` clamps
+    activation_limit: float | None = None  # where `clamped_swiglu` clamps
     bias: bool = False  # of the router's logits and of each expert's projections
     groups: int = 1  # equal ranges of experts, for grouped routing
     kept_groups: int = 1  # how many of them a token may choose from

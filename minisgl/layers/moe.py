@@ -27,7 +27,7 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, name: str, hidden_size: int, experts: Experts, runtime: Runtime) -> None:
         super().__init__()
         self.experts, self.group, self.kernels = experts, runtime.group, runtime.kernels
-        self.activation = Activation(experts.activation, experts.activation_limit)
+        self.activation = Activation(experts.activation, experts.activation_limit or torch.inf)
         shard = _shard_of(
             Piece(f"{name}.experts.0.down_proj.weight", (hidden_size, experts.mlp_size)), runtime
         )
