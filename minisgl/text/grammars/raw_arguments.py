@@ -65,7 +65,12 @@ class RawArguments(ABC):
     def write(self) -> list[str]:
         """Return the rules, of which the last is `name`. Raises RequestError."""
         try:
-            term = _either(map(self._object, self.cases.of([self.cases.definitions[0]])))
+            cases = [
+                case for case in self.cases.of([self.cases.definitions[0]]) if "object" in types_of(case)
+            ]
+            if any(constants_of(case) is not None for case in cases):
+                self.cases.relax("a constant for all the arguments")
+            term = _either(map(self._object, cases))
         except RecursionError:
             raise self.cases.error("is nested too deeply to be enforced") from None
         if term is None:
@@ -228,8 +233,6 @@ class TypedTagRules(RawArguments):
         self.tags = tags
 
     def _object(self, case: Case) -> str | None:
-        if constants_of(case) is not None:
-            self.cases.relax("a constant for all the arguments")
         return self._properties(case, _names(case))
 
     def _property(self, key: str | list[str], schemas: list[Any]) -> str | None:

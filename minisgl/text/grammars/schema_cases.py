@@ -88,7 +88,7 @@ def types_of(case: Case) -> frozenset[str]:
     """The types that a case allows. "number" comes with "integer"."""
     types = _ALL_TYPES
     for given in all_of(case, "type"):
-        names = {given} if isinstance(given, str) else set(given)
+        names = set(map(str, given)) if isinstance(given, list | tuple) else {str(given)}
         types &= names | ({"integer"} if "number" in names else set())
     if (constants := constants_of(case)) is not None:
         types &= set(map(type_of, constants))
@@ -98,7 +98,7 @@ def types_of(case: Case) -> frozenset[str]:
 def constants_of(case: Case) -> list[Any] | None:
     """The values that `const` and `enum` allow, or None if the case has neither."""
     lists = [[value] for value in all_of(case, "const")]
-    lists += [listed for listed in all_of(case, "enum") if isinstance(listed, list | tuple)]
+    lists += [list(listed) for listed in all_of(case, "enum") if isinstance(listed, list | tuple)]
     if not lists:
         return None
     others = [{(type_of(value), repr(value)) for value in other} for other in lists[1:]]

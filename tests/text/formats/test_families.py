@@ -7,6 +7,7 @@ import json
 import pytest
 
 from minisgl.core.tools import Tool
+from minisgl.server.protocols.openai.api import ChatBody
 from tests.text.formats.families import FAMILIES, GLM, HI, SCHEMA, Model, Q, cached_model, sent_back
 from tests.text.parsers.test_parsers import complete, either_way
 
@@ -36,7 +37,7 @@ def result(id, content):
 
 
 @each_family
-@pytest.mark.parametrize("markers", ["added", "special"])
+@pytest.mark.parametrize("markers", [pytest.param("added", marks=pytest.mark.slow), "special"])
 def test_the_formats_are_found_and_read(model, name, markers):
     family = ALL[name]
     served = model(family, markers)
@@ -194,3 +195,8 @@ def test_gemmas_arguments(written, meant):
 def test_deepseek_v32_says_what_is_a_string(written, meant):
     text = FAMILIES["deepseek_v32"].one.replace(' string="true">x', written)
     assert values(either_way(text, tool_parser="deepseek_v32"))[2] == [("f", {"a": meant})]
+
+
+@pytest.mark.parametrize(("kind", "is_on"), [("enabled", True), ("disabled", False)])
+def test_the_thinking_field_of_these_models_own_apis_is_the_switch(kind, is_on):
+    assert ChatBody(messages=[HI], thinking={"type": kind}).chat().template_kwargs["enable_thinking"] is is_on

@@ -104,6 +104,7 @@ def test_parameters_are_required_or_undeclared_as_the_schema_says(forced, name):
 @pytest.mark.parametrize(
     ("extra", "word"),
     [
+        ({"const": {"a": 1}}, "constant"),
         ({"patternProperties": {"^x": {}}}, "patternProperties"),
         ({"properties": {"a": {"format": "ipv6"}}}, "ipv6"),
         ({"properties": {"a": {"pattern": "(^a|b)c"}}}, "pattern"),

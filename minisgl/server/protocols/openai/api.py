@@ -127,6 +127,7 @@ class ChatBody(_Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
+    thinking: Any = None  # DeepSeek's, Kimi's and GLM's own APIs take {"type": "enabled"} or "disabled"
     include_reasoning: bool = True
     verbosity: str | None = None
     documents: list[dict[str, Any]] | None = None
@@ -144,6 +145,9 @@ class ChatBody(_Body, kw_only=True):
             "enable_thinking": self.reasoning.enabled,
             "verbosity": self.verbosity,
         }
+        match self.thinking:
+            case {"type": "enabled" | "disabled" as switch}:
+                given["enable_thinking"] = switch == "enabled"
         effort = self.reasoning_effort or self.reasoning.effort
         return Chat(
             [for_template(message, index) for index, message in enumerate(self.messages)],

@@ -6,6 +6,7 @@ import re
 import anthropic
 import openai
 import pytest
+from tokenizers import AddedToken
 
 from tests.server.scripted import write_scripted_checkpoint
 from tests.servers import Server
@@ -24,7 +25,8 @@ def served(request, tmp_path_factory):
     family = ALL[request.param]
     tokenizer, reply = tokenizer_of(family), family.thought + family.one
     markers = "|".join(re.escape(token) for token in family.tokens if reply.count(token) == 1)
-    tokenizer.add_tokens([word for word in re.split(markers, reply) if len(word) > 1])
+    words = [word for word in re.split(f"{markers}|(thought)", reply) if word and len(word) > 1]
+    tokenizer.add_tokens([AddedToken(word, normalized=False) for word in words])
     start = "]" if request.param == "gemma4" else "<think>"  # the prompt's end
     script = tokenizer.encode(start + reply)
     assert len(set(script)) == len(script)
