@@ -13,6 +13,8 @@ from minisgl_kernels.attention.latent import latent_attention, rotate_pairs
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
+from minisgl_kernels.dense_latent.absorbed import KVSplits, absorbed_attention, split_latent_rows
+from minisgl_kernels.dense_latent.expanded import expanded_attention
 from minisgl_kernels.elementwise.gelu_gate import gelu_gate
 from minisgl_kernels.elementwise.norm import add_normed, rms_norm
 from minisgl_kernels.elementwise.soft_cap import soft_cap
@@ -65,6 +67,9 @@ class Kernels(NamedTuple):
     rotate_pairs: Callable[..., None]
     choose_keys: Callable[..., Tensor]
     latent_attention: Callable[..., Tensor]
+    split_latent_rows: Callable[..., KVSplits]
+    absorbed_attention: Callable[..., None]
+    expanded_attention: Callable[..., None]
 
     gated_delta_decode: Callable[..., None]
     gated_delta_prefill: Callable[..., None]
@@ -106,6 +111,9 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         rotate_pairs=twin(rotate_pairs),
         choose_keys=twin(choose_keys),
         latent_attention=twin(latent_attention),
+        split_latent_rows=twin(split_latent_rows),
+        absorbed_attention=twin(absorbed_attention),
+        expanded_attention=twin(expanded_attention),
         gated_delta_decode=twin(invariant_gated_delta if invariant else gated_delta_decode),
         gated_delta_prefill=twin(invariant_gated_delta if invariant else gated_delta_prefill),
         apply_penalties=twin(apply_penalties),

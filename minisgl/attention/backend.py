@@ -10,6 +10,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from minisgl.core.model_spec import LatentSpec
+from minisgl.core.plan import StepPlan
 from minisgl_kernels.attention.decode import SharedPrefixes
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.selection import Kernels, choose_kernels
@@ -39,6 +41,15 @@ class LatentShape:
 
     device: torch.device
     kernels: Kernels
+
+
+@dataclass(frozen=True)
+class DenseLatentShape(LatentShape):
+    """Latent attention without an indexer, whose backend chooses kernels by their cost."""
+
+    spec: LatentSpec
+    heads: int  # on this rank
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,10 @@ class MixerBackend(Protocol[Plan]):
     def prepare_graph(self, rows: Rows, num_decodes: int) -> None:
         """Does the host's part of `plan`, if any, before a capture and before each replay."""
         return
+
+    def prefers_eager(self, step: StepPlan) -> bool:
+        """Whether a step with prompts is quicker without a CUDA graph, in kernels that none can capture."""
+        return False
 
     def scratch_tokens(self, context: int) -> int:
         """How many tokens of one layer's cache a call may copy."""

@@ -23,9 +23,9 @@ class BackendPair(MixerBackend[Attend]):
     def plan(self, rows: Rows, num_decodes: int, num_prefills: int) -> Attend:
         attends = []
         if num_decodes:
-            attends.append(self.decode.plan_decode(_select(rows, 0, num_decodes, rows.shared)))
+            attends.append(self.decode.plan_decode(select_rows(rows, 0, num_decodes, rows.shared)))
         if num_prefills:
-            attends.append(self.prefill.plan_prefill(_select(rows, num_decodes, num_prefills)))
+            attends.append(self.prefill.plan_prefill(select_rows(rows, num_decodes, num_prefills)))
 
         def attend_both(
             queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None
@@ -37,13 +37,13 @@ class BackendPair(MixerBackend[Attend]):
 
     def prepare_graph(self, rows: Rows, num_decodes: int) -> None:
         if not self.decode.plans_on_device:
-            self.decode.prepare_graph(_select(rows, 0, num_decodes, rows.shared))
+            self.decode.prepare_graph(select_rows(rows, 0, num_decodes, rows.shared))
 
     def scratch_tokens(self, context: int) -> int:
         return max(self.prefill.scratch_tokens(context), self.decode.scratch_tokens(context))
 
 
-def _select(rows: Rows, first: int, count: int, shared: SharedPrefixes | None = None) -> Rows:
+def select_rows(rows: Rows, first: int, count: int, shared: SharedPrefixes | None = None) -> Rows:
     """Views of `count` rows, from `first` on."""
     kept, edges = slice(first, first + count), slice(first, first + count + 1)
     table, slots, lengths, starts = rows.paged

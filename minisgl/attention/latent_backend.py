@@ -1,8 +1,8 @@
-"""Latent attention's `MixerBackend`. Its kernels treat every token alike, so one call serves a whole step."""
+"""Sparse latent attention's `MixerBackend`. Its kernels treat every token alike, so one call does a step."""
 
 from torch import Tensor
 
-from minisgl.attention.backend import LatentShape, MixerBackend, Rows
+from minisgl.attention.backend import LatentShape, MixerBackend, Plan, Rows
 from minisgl_kernels.attention.indexer import SCRATCH_SCORES
 from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.selection import Kernels
@@ -32,13 +32,17 @@ class LatentPlan:
         return self.kernels.latent_attention(queries, rotary_queries, cache, self.chosen, positions, scale)
 
 
-class LatentBackend(MixerBackend[LatentPlan]):
+class LatentKernels(MixerBackend[Plan]):
+    """Only our own kernels read a latent cache: Triton's on a GPU, and PyTorch's on a CPU."""
+
     def __init__(self, shape: LatentShape, page_size: int) -> None:
         self.on_cpu, self.page_size = shape.device.type == "cpu", page_size
         self.kernels, self.library = shape.kernels, "torch" if self.on_cpu else "triton"
         self.name = f"{self.library},{self.library}"
         self.works_in_graphs = self.plans_on_device = not self.on_cpu
 
+
+class LatentBackend(LatentKernels[LatentPlan]):
     def plan(self, rows: Rows, num_decodes: int, num_prefills: int) -> LatentPlan:
         return LatentPlan(rows, self.kernels)
 

@@ -5,12 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minisgl.attention.backend import AttentionBackend, AttentionShape, LatentShape, MixerBackend
+from minisgl.attention.backend import (
+    AttentionBackend,
+    AttentionShape,
+    DenseLatentShape,
+    LatentShape,
+    MixerBackend,
+)
 from minisgl.attention.backend_pair import BackendPair
+from minisgl.attention.dense_latent_backend import DenseLatentBackend
 from minisgl.attention.flash_attn_backends import flash_attn_backend
 from minisgl.attention.flashinfer_backend import FlashInferBackend
 from minisgl.attention.invariant_backend import InvariantBackend
-from minisgl.attention.latent_backend import LatentBackend
+from minisgl.attention.latent_backend import LatentBackend, LatentKernels
 from minisgl.attention.requirements import UnsupportedLayers, refuse
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl.attention.triton_backend import TritonBackend
@@ -67,10 +74,13 @@ def _invariant_backends(config: Config, shape: AttentionShape) -> BackendPair:
     return BackendPair(backend, backend, _wanted_page_size(config))
 
 
-def _choose_latent_backend(config: Config, shape: LatentShape) -> LatentBackend:
+def _choose_latent_backend(config: Config, shape: LatentShape) -> LatentKernels[Any]:
     if config.deterministic:
         raise StartupError("--deterministic can't keep its promise with this model's latent attention")
-    backend = LatentBackend(shape, _wanted_page_size(config))
+    size = _wanted_page_size(config)
+    backend = (
+        DenseLatentBackend(shape, size) if isinstance(shape, DenseLatentShape) else LatentBackend(shape, size)
+    )
     for name in config.attention_backends:
         if name not in ("auto", backend.library):
             refuse(name, "can't read this model's latent cache")

@@ -168,6 +168,8 @@ def _read_config(checkpoint: Checkpoint, dequantised: bool) -> Any:
             settings["quantization_config"] = ours["quantization_config"]
         if "tie_word_embeddings" in ours:
             text["tie_word_embeddings"] = ours["tie_word_embeddings"]
+    if settings.get("model_type") == "kimi_k2":  # transformers knows it only by the name of its architecture
+        settings["model_type"] = "deepseek_v3"
     if dequantised:
         settings.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as folder:

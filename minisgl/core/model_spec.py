@@ -89,20 +89,21 @@ class IndexerSpec(Struct, frozen=True, array_like=True):
 
     num_heads: int
     head_dim: int
+    adjacent: bool = True  # as in `RopeSpec`; it need not agree with the attention's
 
 
 class LatentSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="latent"):
-    """Multi-head latent attention (MLA), to the keys that an indexer chooses."""
+    """Multi-head latent attention (MLA), to all earlier tokens or to those that an indexer chooses."""
 
     num_heads: int
     head_dim: int  # of queries and keys, with the part that rotates
     value_dim: int
     kv_rank: int
-    query_rank: int
+    query_rank: int | None  # without one, a single projection makes the queries
     scale: float  # multiplies the scores before the softmax
     rope: RopeSpec
-    top_k: int  # how many keys a token attends to
-    indexer: IndexerSpec | None  # without one, the layer reuses the last indexer's choice
+    top_k: int | None = None  # how many keys a token attends to, or None for all
+    indexer: IndexerSpec | None = None  # without one, a layer with `top_k` reuses the last indexer's choice
 
     @property
     def num_kv_heads(self) -> int:

@@ -47,7 +47,8 @@ class ModelRunner:
         size = StepSize.of(plan)
         if self.recurrent:
             self.recurrent.prepare(plan)
-        if graph := None if plan.scored else self.graphs.find(size):
+        eager = plan.scored or (size.prefills and any(one.prefers_eager(plan) for one in self.setup.backends))
+        if graph := None if eager else self.graphs.find(size):
             return graph.load(plan), graph
         host = lay_out(plan, size, self.forward_pass.tables.spare_slot)
         return Step(size, host, unpack(upload(pack(host), self.forward_pass.logits.device), host)), None

@@ -27,6 +27,7 @@ from minisgl.models.decoder import Decoder
 from minisgl.scheduler.shared_prefixes import MIN_SAVED_TOKENS
 from minisgl.worker.worker import Worker
 from tests.checkpoints import GLM, MINIMAX, edit_json, edit_tensors, stacked_experts, write_checkpoint
+from tests.deepseek_checkpoints import wrap_as_kimi, write_published
 from tests.float_packers import compressed, modelopt, modelopt_mixed
 from tests.quantising import quantise_checkpoint
 
@@ -111,6 +112,16 @@ def test_flags_are_served(check, tiny_llama, flags, shown):
 
 def test_a_model_with_experts_and_latent_attention_passes(check, tmp_path):
     assert check(write_checkpoint(tmp_path, "glm_moe_dsa", **GLM), f"{SHORT} --dtype float32")[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "glm4_moe_lite", "kimi_k2", "kimi_k25"])
+def test_models_of_deepseeks_design_pass(check, tmp_path, family):
+    folder = write_published(tmp_path / "plain", "deepseek_v3" if "kimi" in family else family)
+    edit_json(folder / "config.json", model_type=family)
+    if family == "kimi_k25":
+        folder = wrap_as_kimi(folder)
+    assert check(folder, f"{SHORT} --dtype float32")[0] == 0
 
 
 def test_a_wrapped_hybrid_passes_through_the_prefix_cache(check, tmp_path):

@@ -12,11 +12,12 @@ ON_GPU = torch.cuda.is_available()
 either_cache = pytest.mark.parametrize("fp8", [False, True], ids=["floats", "fp8"])
 
 
-def test_pairs_rotate_inside_a_wider_tensor(dtype):
+@pytest.mark.parametrize("adjacent", [True, False])
+def test_pairs_rotate_inside_a_wider_tensor(dtype, adjacent):
     whole, cos_sin = torch.randn(3, 5, 40, dtype=dtype), torch.randn(3, 2, 6)
     expected, actual = whole.clone(), whole.clone()
     for twin, target in zip(twins(rotate_pairs), (expected, actual), strict=True):
-        twin(target[..., 20:32], cos_sin)
+        twin(target[..., 20:32], cos_sin, adjacent)
     assert_close(actual, expected)
 
 

@@ -19,14 +19,15 @@ class LatentCache(NamedTuple):
     norm_weight: Tensor  # [rank], applied when the latents are read
 
 
-def rotate_pairs(vectors: Tensor, cos_sin: Tensor) -> None:
-    """Apply interleaved (GPT-J style) RoPE in place.
+def rotate_pairs(vectors: Tensor, cos_sin: Tensor, adjacent: bool = True) -> None:
+    """Apply RoPE in place: to adjacent pairs (GPT-J style), or else to pairs with one number in each half.
 
     `vectors` is [tokens, heads, rotary size], and may be a strided view. `cos_sin` is from `rope_table`.
     """
-    first, second = vectors.float().unflatten(2, (-1, 2)).unbind(3)
+    shape, axis = ((-1, 2), 3) if adjacent else ((2, -1), 2)
+    first, second = vectors.float().unflatten(2, shape).unbind(axis)
     cos, sin = cos_sin.chunk(2, dim=1)
-    vectors.copy_(torch.stack([first * cos - second * sin, second * cos + first * sin], 3).flatten(2))
+    vectors.copy_(torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(2))
 
 
 def latent_attention(

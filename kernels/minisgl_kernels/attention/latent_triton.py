@@ -21,25 +21,27 @@ def _rotate_pairs(
     HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ADJACENT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     at, inside = (
-        vectors + token * TOKEN_STRIDE + heads * HEAD_STRIDE + 2 * pairs,
+        vectors + token * TOKEN_STRIDE + heads * HEAD_STRIDE + (2 * pairs if ADJACENT else pairs),
         (heads < HEADS) & (pairs < HALF),
     )
     cos = tl.load(cos_sin + token * 2 * HALF + pairs, pairs < HALF)
     sin = tl.load(cos_sin + token * 2 * HALF + HALF + pairs, pairs < HALF)
-    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + 1, inside).to(tl.float32)
+    APART: tl.constexpr = 1 if ADJACENT else HALF
+    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + APART, inside).to(tl.float32)
     tl.debug_barrier()  # in a small tile several threads load the same element, and must do so before a store
     tl.store(at, first * cos - second * sin, inside)
-    tl.store(at + 1, second * cos + first * sin, inside)
+    tl.store(at + APART, second * cos + first * sin, inside)
 
 
-def rotate_pairs(vectors: Tensor, cos_sin: Tensor) -> None:
+def rotate_pairs(vectors: Tensor, cos_sin: Tensor, adjacent: bool = True) -> None:
     tokens, heads, size = vectors.shape
-    _rotate_pairs[(tokens,)](vectors, cos_sin, *vectors.stride()[:2], heads, size // 2)
+    _rotate_pairs[(tokens,)](vectors, cos_sin, *vectors.stride()[:2], heads, size // 2, adjacent)
 
 
 @triton.jit(do_not_specialize=("num_tokens",))

@@ -34,7 +34,7 @@ class BlockFp8(WeightFormat[Quantised]):
         shape = {BY_TENSOR: (), BY_CHANNEL: piece.shape[:1]}.get(self.block, self._block_counts(piece))
         return [
             StoredTensor(piece.name, ("F8_E4M3",), piece.shape, "FP8"),
-            StoredTensor(piece.name + self.scale_suffix, FLOAT_TYPES, shape, "scales"),
+            StoredTensor(piece.name + self.scale_suffix, (*FLOAT_TYPES, "F8_E8M0"), shape, "scales"),
         ]
 
     def can_hold(self, pieces: Sequence[Piece]) -> bool:

@@ -8,11 +8,14 @@ import msgspec
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.models.families import (
+    deepseek_v3,
     gemma3,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
     glm_moe_dsa,
     gpt_oss,
+    kimi_k25,
     llama,
     minimax_m2,
     mistral,
@@ -50,6 +53,11 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
         "MiniMaxM2ForCausalLM": minimax_m2.minimax_m2,
         "Glm4MoeForCausalLM": glm4_moe.glm4_moe,
         "GlmMoeDsaForCausalLM": glm_moe_dsa.glm_moe_dsa,
+        "Glm4MoeLiteForCausalLM": glm4_moe_lite.glm4_moe_lite,
+        "DeepseekV3ForCausalLM": deepseek_v3.deepseek_v3,
+        "DeepseekV32ForCausalLM": deepseek_v3.deepseek_v32,
+        "KimiK25ForConditionalGeneration": kimi_k25.kimi_k25,
+        "Kimi_K25ForConditionalGeneration": kimi_k25.kimi_k25,  # as transformers saves it
     }
 )
 
