@@ -10,6 +10,7 @@ from minisgl.checkpoint.file_choice import (
     chosen_weights,
     config_file,
     require_mistral_common,
+    require_tiktoken_code,
     tokenizer_file,
     tokenizer_files,
 )
@@ -20,6 +21,7 @@ from minisgl.checkpoint.folder import (
     MODELOPT_CONFIG,
     PARAMS,
     TEKKEN,
+    TIKTOKEN,
     has_any_weights,
     read_json,
     read_optional_json,
@@ -110,6 +112,8 @@ def _read_settings(folder: Path, config: Config) -> Checkpoint:
         )
     if tokenizer == TEKKEN:
         require_mistral_common()
+    elif tokenizer == TIKTOKEN:
+        require_tiktoken_code(separate or folder, config)
 
     generation, settings = generation_settings(folder, config), _read_config(config_path, config)
     return Checkpoint(

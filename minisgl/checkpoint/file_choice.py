@@ -9,8 +9,11 @@ from minisgl.checkpoint.folder import (
     PARAMS,
     SINGLE_FILE,
     TEKKEN,
+    TIKTOKEN,
+    TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     has_files,
+    tokenizer_code,
     weight_files,
 )
 from minisgl.config import Config
@@ -52,6 +55,21 @@ def chosen_weights(folder: Path, config: Config) -> tuple[str, list[str]]:
 def require_mistral_common() -> None:
     if not importlib.util.find_spec("mistral_common"):
         raise StartupError(f"{TEKKEN} needs the mistral-common package: pip install 'mistral-common>=1.13'")
+
+
+def require_tiktoken_code(folder: Path, config: Config) -> None:
+    """Without the checkpoint's code, transformers would split text by another model's rules, and not warn."""
+    if not (code := tokenizer_code(folder)):
+        raise StartupError(
+            f"{folder} has only a {TIKTOKEN}, and {TOKENIZER_CONFIG} names no code to read it (auto_map)"
+        )
+    if not config.trust_remote_code:
+        raise StartupError(
+            f"the tokenizer in {folder} is the checkpoint's own code, {', '.join(code)}; "
+            "--trust-remote-code lets it run"
+        )
+    if not importlib.util.find_spec("tiktoken"):
+        raise StartupError(f"{TIKTOKEN} needs the tiktoken package: pip install 'tiktoken>=0.12'")
 
 
 def _candidates(flag: str, transformers: tuple[str, ...], mistral: str, config: Config) -> tuple[str, ...]:

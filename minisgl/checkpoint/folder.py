@@ -1,5 +1,6 @@
 """The names of a checkpoint's files, and readers for its JSON files and its shard index."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -16,7 +17,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 AWQ_CONFIG, GPTQ_CONFIG = "quant_config.json", "quantize_config.json"
 _INDEX_SUFFIX = ".index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TIKTOKEN = "tiktoken.model"  # Kimi's; only the checkpoint's own code knows how to split text for it
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN)
 TOKENIZER_SETTINGS = (CONFIG, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 # All that we or transformers' tokenizers read, apart from the weights.
 SMALL_FILES = (
@@ -79,11 +81,21 @@ def has_any_weights(folder: Path) -> bool:
 
 
 def tokenizer_code(folder: Path) -> list[str]:
-    """List the Python files that define a custom tokenizer, from `auto_map` in tokenizer_config.json."""
+    """List the Python files that define a custom tokenizer, from `auto_map` in tokenizer_config.json.
+
+    Those that are in the folder already add the files that they import from beside them.
+    """
     classes = read_optional_json(folder / TOKENIZER_CONFIG).get("auto_map")
     classes = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
     names = [str(name) for name in classes] if isinstance(classes, list) else []
-    return sorted({f"{match[1]}.py" for name in names if (match := re.fullmatch(r"(\w+)\.\w+", name))})
+    files = [f"{match[1]}.py" for name in names if (match := re.fullmatch(r"(\w+)\.\w+", name))]
+    for file in files:  # it grows meanwhile
+        with contextlib.suppress(OSError):
+            modules = re.findall(
+                r"(?m)^\s*from\s+\.(\w+)\s+import", (folder / file).read_bytes().decode("latin-1")
+            )
+            files += {f"{module}.py" for module in modules}.difference(files)
+    return sorted(set(files))
 
 
 def has_files(folder: Path, names: list[str]) -> bool:

@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 from minisgl.checkpoint.file_choice import tokenizer_file
-from minisgl.checkpoint.folder import SMALL_FILES, has_files, tokenizer_code
-from minisgl.checkpoint.hubs.fetching import OPTIONAL_TIMEOUT, local_folder, source_of
+from minisgl.checkpoint.folder import SMALL_FILES
+from minisgl.checkpoint.hubs.fetching import OPTIONAL_TIMEOUT, fetch_trusted_code, local_folder, source_of
 from minisgl.checkpoint.hubs.source import HubError
 from minisgl.config import Config
 from minisgl.core import StartupError
@@ -38,6 +38,5 @@ def _fetch(config: Config) -> Path:
             logger.warning(
                 "The cached tokenizer of %s may lack files, and %s", config.model_path, error.reason
             )
-    if config.trust_remote_code and not has_files(folder, code := tokenizer_code(folder)):
-        source.download(code)
+    fetch_trusted_code(source, folder, config)
     return folder

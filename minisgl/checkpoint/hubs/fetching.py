@@ -81,8 +81,7 @@ def fetch_model(config: Config, check: Callable[[Path, Config], object]) -> Path
         return cached
 
     check(folder, config)
-    if code := _trusted_code(folder, config):
-        source.download(code)
+    fetch_trusted_code(source, folder, config)
     # Only a download shows whether the hub has a set of weights.
     for weights in weight_sets(folder, config).values():
         if has_files(folder, chosen_weights(folder, config)[1]):
@@ -132,6 +131,13 @@ def _optional_files(folder: Path, config: Config) -> list[str]:
     if tokenizer != "tokenizer.json":
         names += ["added_tokens.json", "merges.txt"]
     return names
+
+
+def fetch_trusted_code(source: Source, folder: Path, config: Config) -> None:
+    """Fetch the tokenizer's Python files. Only a file's text shows which others it needs."""
+    asked: list[str] = []
+    while (code := _trusted_code(folder, config)) != asked and not has_files(folder, code):
+        source.download(asked := code)
 
 
 def _trusted_code(folder: Path, config: Config) -> list[str]:

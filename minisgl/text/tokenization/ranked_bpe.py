@@ -1,7 +1,7 @@
 """Builds the `tokenizers` equivalent of a tiktoken vocabulary, as Mistral's and Kimi's are."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
@@ -9,8 +9,13 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 
-def ranked_bpe(ranks: Mapping[bytes, int], controls: Mapping[str, int], pattern: str) -> Tokenizer:
-    """`ranks` and `controls` give the ids of ordinary and control tokens. `pattern` matches a word."""
+def ranked_bpe(
+    ranks: Mapping[bytes, int], controls: Mapping[str, int], pattern: str, plain: Collection[str] = ()
+) -> Tokenizer:
+    """`ranks` and `controls` give the ids of ordinary and control tokens. `pattern` matches a word.
+
+    Control tokens are special, and so left out of decoded text, unless they are in `plain`.
+    """
     symbols = bytes_to_unicode()
     ids = {
         token.decode("latin-1").translate(symbols): ranks[token]
@@ -31,7 +36,7 @@ def ranked_bpe(ranks: Mapping[bytes, int], controls: Mapping[str, int], pattern:
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in controls])
+    tokenizer.add_tokens([AddedToken(name, special=name not in plain, normalized=False) for name in controls])
     return tokenizer
 
 

@@ -12,11 +12,20 @@ from tokenizers.models import BPE
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import generate_merges
 
-from minisgl.checkpoint.folder import CONFIG, PROCESSOR_TEMPLATE, TEKKEN, TOKENIZER_SETTINGS, read_json
+from minisgl.checkpoint.folder import (
+    CONFIG,
+    PROCESSOR_TEMPLATE,
+    TEKKEN,
+    TIKTOKEN,
+    TOKENIZER_FILES,
+    TOKENIZER_SETTINGS,
+    read_json,
+)
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
 from minisgl.text.tokenization.tekken import TekkenTokenizer
+from minisgl.text.tokenization.tiktoken_code import loading_tiktoken_code, with_backend
 
 _TOKENIZER, _TOKENIZER_CONFIG, _SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
@@ -48,13 +57,17 @@ def load_tokenizer(checkpoint: Checkpoint, scratch: str | None = None) -> PreTra
     from_sentencepiece = _is_llama_sentencepiece(files, settings.get(_TOKENIZER_CONFIG, {}))
     # For a Mistral, AutoTokenizer would take a generic class, which reads tokenizer.model wrongly in 5.17.
     loader = LlamaTokenizer if from_sentencepiece else AutoTokenizer
-    with _temporary_copy(files, settings, scratch) as copy:
+    from_tiktoken = files.keys() & TOKENIZER_FILES == {TIKTOKEN}
+    prepared = loading_tiktoken_code() if from_tiktoken else contextlib.nullcontext()
+    with _temporary_copy(files, settings, scratch) as copy, prepared:
         try:
             tokenizer = loader.from_pretrained(
                 copy, local_files_only=True, trust_remote_code=checkpoint.trust_tokenizer_code, **options
             )
             if from_sentencepiece:
                 _rank_merges_by_score(tokenizer, files[_SENTENCEPIECE])
+            if from_tiktoken:
+                tokenizer = with_backend(tokenizer)
             # Gemma 4's files may add no BOS, and without one the model only repeats itself.
             if checkpoint.spec.needs_bos and tokenizer.bos_token and not tokenizer.encode(""):
                 tokenizer.add_bos_token = True
@@ -76,6 +89,8 @@ def _corrected_settings(files: dict[str, Path]) -> dict[str, dict[str, Any]]:
     settings = {name: read_json(files[name]) for name in TOKENIZER_SETTINGS if name in files}
     config, own = settings.get(CONFIG, {}), settings.get(_TOKENIZER_CONFIG, {})
     config.pop("auto_map", None)  # the model's code, which even trust does not run
+    if config.get("model_type") == "kimi_k2":  # transformers knows it only by the name of its architecture
+        config["model_type"] = "deepseek_v3"
     for key in ("model_max_length", "max_len"):
         if not isinstance(own.get(key), int | float | None):
             raise StartupError(f"{key} in {files[_TOKENIZER_CONFIG]} must be a number; got {own[key]!r:.40}")
