@@ -22,7 +22,7 @@ class KVSplits(NamedTuple):
     """Split-KV for some rows: a program attends one tile of a row's queries to one split of its keys."""
 
     tiling: Tiling
-    count: int  # the work is cut into about so many splits, and fewer than twice as many are partial
+    num_splits: int  # the work is cut into about so many, and fewer than twice as many are partial
     max_tokens: int  # the rows have no more
     split_keys: Tensor  # [1]: how many keys make a split
     programs: Tensor  # [rows + 1]: cumulative counts of programs
