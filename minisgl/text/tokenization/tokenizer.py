@@ -96,6 +96,7 @@ def _corrected_settings(files: dict[str, Path]) -> dict[str, dict[str, Any]]:
             raise StartupError(f"{key} in {files[_TOKENIZER_CONFIG]} must be a number; got {own[key]!r:.40}")
     if not own.get("extra_special_tokens"):  # in 5.17, an empty one hides additional_special_tokens
         own.pop("extra_special_tokens", None)
+    own.pop("clean_up_tokenization_spaces", None)  # it would drop spaces before punctuation, or warn of that
     # Llama's class puts SentencePiece's rules in place of the file's, and a byte-level one then loses spaces.
     labelled = own if own.get("tokenizer_class") else config
     if labelled.get("tokenizer_class") in _LLAMA_CLASSES and _TOKENIZER in files:
