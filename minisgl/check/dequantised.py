@@ -1,5 +1,7 @@
 """Widens a quantised checkpoint's weights to floats, for a reference that can't read their format."""
 
+import itertools
+import re
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +17,8 @@ from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import FLOATS, Piece, WeightFormat
 from minisgl.layers.weights import Runtime, pieces_of
 from minisgl.models.decoder import Decoder
+
+_FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.gate_proj\.weight")
 
 
 def quantised_matrices(files: WeightFiles) -> dict[Piece, WeightFormat[Any]]:
@@ -47,11 +51,33 @@ def dequantised_state(files: WeightFiles) -> dict[str, LazyTensor]:
         return floats
 
     matrices = quantised_matrices(files)
-    reads = {files.stored_name(piece.name): partial(widened, piece, one) for piece, one in matrices.items()}
+    reads: dict[str, Callable[[], Tensor]] = {
+        files.stored_name(piece.name): partial(widened, piece, one) for piece, one in matrices.items()
+    }
     modules = {name.rpartition(".")[0] for name in reads}
     for name in files.headers:
         module, _, kind = name.rpartition(".")
         if module not in modules or kind == "bias":
             reads[name] = partial(files.read_stored, name)
+    if not files.checkpoint.spec.interleaved_experts:
+        _stack_experts(reads)
     lock = threading.Lock()
     return {name: LazyTensor(read, lock) for name, read in reads.items()}
+
+
+def _stack_experts(reads: dict[str, Callable[[], Tensor]]) -> None:
+    """Stack each layer's experts as transformers holds them, since for Gemma 4 it reads nothing else."""
+
+    def stacked(experts: list[list[Callable[[], Tensor]]]) -> Tensor:
+        return torch.stack([torch.cat([read() for read in expert]) for expert in experts])
+
+    for module in [match[1] for match in map(_FIRST_EXPERT.fullmatch, reads) if match]:
+        count = next(
+            index for index in itertools.count() if f"{module}.{index}.gate_proj.weight" not in reads
+        )
+        for stack in ("gate_up", "down"):
+            experts = [
+                [reads.pop(f"{module}.{index}.{part}_proj.weight") for part in stack.split("_")]
+                for index in range(count)
+            ]
+            reads[f"{module}.{stack}_proj"] = partial(stacked, experts)
