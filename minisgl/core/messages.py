@@ -29,6 +29,7 @@ class Chat(Struct):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: ToolOffer | None = None
+    thinking_off_by_default: bool = False  # and not by the client's choice
 
 
 Prompt = str | list[int] | Chat

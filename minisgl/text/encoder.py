@@ -22,7 +22,6 @@ from minisgl.text.templates.chat_template import ChatTemplate
 from minisgl.text.templates.render_limit import render_time_limit
 from minisgl.text.templates.tekken_chat import TekkenChat
 from minisgl.text.tokenization.plain_user_text import PlainUserText
-from minisgl.text.tokenization.ranked_bpe import tokenizer_json
 from minisgl.text.tokenization.tekken import TekkenTokenizer
 
 # Text this far beyond the context is refused unread. Shorter text is cheap to count exactly.
@@ -110,7 +109,8 @@ class Encoder:
         return text, prompt
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(tokenizer_json(self.tokenizer), self.vocab_size, sorted(self.eos_ids))
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return Vocabulary(backend.to_str() if backend else None, self.vocab_size, sorted(self.eos_ids))
 
     def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):

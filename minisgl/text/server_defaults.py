@@ -10,7 +10,7 @@ from minisgl.config import Config
 from minisgl.core import SamplingParams, StartupError
 from minisgl.core.messages import Chat, Submission
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # two names for one setting
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # two names for one setting
 
 
 def params_under_flags(submission: Submission, config: Config) -> SamplingParams:
@@ -32,10 +32,12 @@ def check_default_kwargs(config: Config, reserved: Set[str]) -> None:
 
 
 def with_default_kwargs(chat: Chat, config: Config) -> Chat:
-    if not config.default_chat_template_kwargs:
-        return chat
+    """Add the server's template variables, and give a switch called `thinking` its other name too."""
     given = {key: value for key, value in chat.template_kwargs.items() if value is not None}
-    defaults = config.default_chat_template_kwargs
-    if given.keys() & _THINKING_SWITCHES:
-        defaults = {key: value for key, value in defaults.items() if key not in _THINKING_SWITCHES}
-    return replace(chat, template_kwargs=defaults | given)
+    defaults = config.default_chat_template_kwargs or {}
+    if given.keys() & THINKING_SWITCHES:
+        defaults = {key: value for key, value in defaults.items() if key not in THINKING_SWITCHES}
+    variables = defaults | given
+    if isinstance(variables.get("thinking"), bool):  # it wins, since protocols set only the other name
+        variables["enable_thinking"] = variables["thinking"]
+    return replace(chat, template_kwargs=variables)

@@ -6,7 +6,7 @@ from typing import Any
 
 from minisgl.text.formats import pieces_of
 
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"  # which matches no control token
 
 # Enough to indent, and too little for a model to lose itself in.
 _WHITESPACE = r"( |\n[ \t]{0,16})"

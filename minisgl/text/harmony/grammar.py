@@ -1,12 +1,12 @@
 """Builds the llguidance Lark grammar of a Harmony reply: any reasoning, then an answer or one call."""
 
-import json
 from collections.abc import Mapping
 
 from llguidance import LLMatcher
 
 from minisgl.core.messages import Grammar
 from minisgl.core.tools import ToolOffer
+from minisgl.text.grammars.terms import ANY_TEXT, quoted
 from minisgl.text.grammars.writer import arguments_rule
 from minisgl.text.harmony.syntax import (
     CHANNEL,
@@ -19,8 +19,6 @@ from minisgl.text.harmony.syntax import (
     open_channel,
     open_message,
 )
-
-_ANY_TEXT = "/(?s:.*)/"  # which matches no control token
 
 
 def reply_grammar(
@@ -35,9 +33,9 @@ def reply_grammar(
     )
     rules = {
         "thought": f'{channel} "analysis" {message} text_and_next',
-        "text_and_next": f'{_ANY_TEXT} {end} {start} "assistant"',
+        "text_and_next": f'{ANY_TEXT} {end} {start} "assistant"',
         "final": f'{channel} "final" (" "? {constrain} ("json" | "JSON"))? {message} answer',
-        "answer": answer[0] if answer else _ANY_TEXT,
+        "answer": answer[0] if answer else ANY_TEXT,
     }
     ending = "final"
     if offer:
@@ -48,7 +46,7 @@ def reply_grammar(
         rules["call_channel"] = f'{channel} ("commentary" | "analysis")'
         rules["to_arguments"] = f'((" " | " "? {constrain}) ("json" | "code"))? {message}'
         for at, tool in enumerate(tools):
-            to = json.dumps(f" to={NAMESPACE}{tool.name}", ensure_ascii=False)
+            to = quoted(f" to={NAMESPACE}{tool.name}")
             arguments = f"arguments_{at}" if is_enforced else "any_arguments"
             rules[f"call_{at}"] = f"({to} call_channel | call_channel {to}) to_arguments {arguments}"
             rules[arguments] = arguments_rule(tool) if is_enforced else '%json {"type": "object"}'

@@ -4,18 +4,18 @@ Control tokens arrive apart from the text, so a model can write about `<|end|>` 
 """
 
 import re
-import secrets
 
 from minisgl.core.messages import TextOutput
 from minisgl.core.parser_settings import ParserSettings
-from minisgl.core.tools import ToolCall
 from minisgl.text.grammars.schemas import MAX_NAME_LENGTH, TOOL_NAME
 from minisgl.text.harmony.syntax import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, NAMESPACE, RETURN, START
+from minisgl.text.parsers.call_pieces import CallPieces
 from minisgl.text.parsers.cursor import Cursor, Sink, Wait
 from minisgl.text.parsers.json_repair import JsonRepair
 
 _MAX_HEADER = MAX_NAME_LENGTH + 96  # characters
 _FIRST_WORDS = ("to=", "assistant")  # of a header that no control token has opened
+_AFTER_ARGUMENTS = re.compile(r"[\s}\]]+")  # closing brackets too many; any other text is kept
 _RECIPIENT = re.compile(rf"\bto=({TOOL_NAME.pattern})")
 _IN_ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
 _CONTROL = re.compile("|".join(map(re.escape, (START, CHANNEL, CONSTRAIN))))
@@ -28,8 +28,7 @@ class HarmonyParser:
     def __init__(self, settings: ParserSettings) -> None:
         self.settings = settings
         self.reasoning, self.content = _Paragraphs(), _Paragraphs()
-        self.calls: list[ToolCall] = []  # the pieces that have not been sent yet
-        self.num_calls = 0
+        self.calls = CallPieces(None, settings, [])
         self.header = ""
         self.body: tuple[Cursor, Wait[None]] | None = None  # None in a header
         if settings.open_channel:
@@ -72,7 +71,7 @@ class HarmonyParser:
         if output.finish_reason:
             self._end_message(output.finish_reason != "stop" or isinstance(output.matched_stop, str))
         output.text, output.reasoning = self.content.take(), self.reasoning.take()
-        output.tool_calls, self.calls = self.calls or None, []
+        output.tool_calls, self.calls.unsent = self.calls.unsent or None, []
 
     def _begin_body(self, header: str) -> None:
         cursor = Cursor()
@@ -105,11 +104,14 @@ class HarmonyParser:
             if (yield from cursor.at_cut()):
                 return
             if (yield from cursor.at_end()):
-                self._begin_call(name)("{}")
+                self.calls.begin(name)
+                self.calls.add_arguments("{}")
                 return
             if (yield from cursor.peek("{")):
-                yield from JsonRepair(cursor, self._begin_call(name), ()).value()
-                return
+                self.calls.begin(name)
+                yield from JsonRepair(cursor, self.calls.add_arguments, ()).value()
+                yield from cursor.run(_AFTER_ARGUMENTS)
+                space = ""
         is_reasoning = self.settings.reasoning_parser and _IN_ANALYSIS.search(header)
         sink = (self.reasoning if is_reasoning else self.content).begin()
         sink(space)
@@ -120,20 +122,6 @@ class HarmonyParser:
         recipient = found[1] if (found := _RECIPIENT.search(header)) else ""
         names = (recipient.removeprefix(NAMESPACE), recipient)
         return next((name for name in names if name in self.settings.tools), None)
-
-    def _begin_call(self, name: str) -> Sink:
-        """Returns the sink for the call's arguments."""
-        self.num_calls += 1
-        if self.num_calls > 1 and not self.settings.parallel:
-            return lambda _: None
-        self.calls.append(ToolCall(self.num_calls - 1, f"call_{secrets.token_hex(12)}", name))
-        return self._emit_arguments
-
-    def _emit_arguments(self, text: str) -> None:
-        if text:
-            if not self.calls:
-                self.calls.append(ToolCall(self.num_calls - 1))
-            self.calls[-1].arguments += text
 
 
 class _Paragraphs:

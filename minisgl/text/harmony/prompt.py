@@ -28,8 +28,10 @@ from minisgl.text.harmony.syntax import (
     START,
 )
 from minisgl.text.harmony.tool_schemas import fitted_tool
-from minisgl.text.templates.chat_template import ChatTemplate, plain_messages
+from minisgl.text.templates.chat_template import ChatTemplate
 from minisgl.text.templates.efforts import effort_substitutes
+from minisgl.text.templates.plain_messages import plain_messages
+from minisgl.text.templates.tool_messages import result_as_user_message
 
 Message = dict[str, Any]
 
@@ -40,7 +42,7 @@ def render(template: ChatTemplate, chat: Chat) -> str:
     if chat.tools and not template.knows_tools:
         raise RequestError("this model's chat template shows no tools", "tools")
     messages = plain_messages(chat, knows_developer=True, style="<think>")
-    variables, thinks = _with_known_effort(chat.template_kwargs)
+    variables, thinks = _with_known_effort(chat)
     begun = ""
     if chat.continue_final_message:
         # The template would close the message, and drop the reasoning of the tool loop before it.
@@ -64,12 +66,14 @@ def render(template: ChatTemplate, chat: Chat) -> str:
     return text + NO_REASONING + ("" if may_call else FINAL)
 
 
-def _with_known_effort(variables: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def _with_known_effort(chat: Chat) -> tuple[dict[str, Any], bool]:
     """Return the template's variables with an effort that the model knows, and whether it is to reason."""
-    effort = variables.get("reasoning_effort")
-    thinks = effort != "none" and variables.get("enable_thinking") is not False
+    variables = chat.template_kwargs
+    effort, is_off = variables.get("reasoning_effort"), variables.get("enable_thinking") is False
+    # The model was trained always to reason, so a mere default only keeps its reasoning short.
+    thinks = effort != "none" and (not is_off or chat.thinking_off_by_default)
     if effort is None:
-        return variables if thinks else variables | {"reasoning_effort": "low"}, thinks
+        return variables | {"reasoning_effort": "low"} if is_off else variables, thinks
     known = {"none": "low"} | effort_substitutes(_EFFORTS.__contains__) | {one: one for one in _EFFORTS}
     if not isinstance(effort, str) or effort not in known:
         message = (
@@ -128,7 +132,7 @@ def _fitted(messages: list[Message], placeholders: _Placeholders) -> Iterator[Me
         elif role == "tool" and last_call and message.get("tool_call_id") in (None, last_call.get("id")):
             yield message | {"content": placeholders.add(content)}
         elif role == "tool":  # its call has been cut from the history, or lies further back
-            yield {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+            yield result_as_user_message(message)
         elif role in SYSTEM_ROLES:
             yield {"role": "user", "content": placeholders.add(content, f"{START}developer{MESSAGE}")}
         else:

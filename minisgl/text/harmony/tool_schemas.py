@@ -54,12 +54,13 @@ def _split(schema: Any) -> tuple[Schema, Schema]:
             shown["items"] = {"type": inner}
             if _informative(items) == shown["items"]:
                 del rest["items"]
-        case "object", {"properties": dict(properties)} if not any(
-            _split(one)[1] for one in properties.values()
-        ):
-            shown["properties"] = {name: _split(one)[0] for name, one in rest.pop("properties").items()}
-            if _are_names_in(rest.get("required"), properties):
-                shown["required"] = rest.pop("required")
+        case "object", {"properties": dict(properties)}:
+            parts = {name: _split(one) for name, one in properties.items()}
+            if not any(left_out for _, left_out in parts.values()):
+                shown["properties"] = {name: part for name, (part, _) in parts.items()}
+                del rest["properties"]
+                if _are_names_in(rest.get("required"), properties):
+                    shown["required"] = rest.pop("required")
     return shown, rest
 
 

@@ -12,14 +12,16 @@ SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other
 
 
 class CallPieces:
-    def __init__(self, cursor: Cursor, settings: ParserSettings, unsent: list[ToolCall]) -> None:
+    def __init__(self, cursor: Cursor | None, settings: ParserSettings, unsent: list[ToolCall]) -> None:
+        """`cursor` holds back the text that may be a call, if there is such text."""
         self.cursor, self.unsent, self.parallel = cursor, unsent, settings.parallel
-        self.has_short_ids = bool(TOOL_FORMATS[settings.tool_parser].id_marker)
+        self.has_short_ids = bool(settings.tool_parser and TOOL_FORMATS[settings.tool_parser].id_marker)
         self.count = 0
 
     def begin(self, name: str, call_id: str = "") -> None:
         """Start a call. The text that was held back for it can no longer become content."""
-        self.cursor.stop_recording()
+        if self.cursor:
+            self.cursor.stop_recording()
         self.count += 1
         if self.parallel or self.count == 1:
             new_id = secrets.token_hex(5)[:9] if self.has_short_ids else f"call_{secrets.token_hex(12)}"

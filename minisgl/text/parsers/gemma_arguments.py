@@ -8,9 +8,9 @@ from collections.abc import Collection
 
 from minisgl.text.formats import ToolFormat
 from minisgl.text.parsers.cursor import Cursor, Sink, Wait
-from minisgl.text.parsers.json_repair import JsonRepair, escaped
+from minisgl.text.parsers.json_repair import NOT_JSON, PYTHON_LITERALS, JsonRepair, decoded, escaped
 
-_BARE_KEY = re.compile(r'[^\n,:{}\[\]<"]+')
+_KEY_AND_SCALAR = re.compile(r'[^\n,{}\[\]<"]+')
 
 
 class GemmaArguments(JsonRepair):
@@ -19,18 +19,23 @@ class GemmaArguments(JsonRepair):
     ) -> None:
         super().__init__(cursor, sink, (form.open, form.close))
         self.quote, self.call_end = quote, "}" + form.close
-        # Only the schema can tell that a colon is part of a key.
-        self.keys_with_colons = sorted((key for key in parameters if ":" in key), key=len, reverse=True)
+        self.parameters = parameters
 
     def _is_left_open(self) -> Wait[bool]:
         return not (yield from self.cursor.peek(self.quote)) and (yield from super()._is_left_open())
 
     def _bare_key(self) -> Wait[str]:
-        for key in self.keys_with_colons:
-            if (yield from self.cursor.peek(key + ":")):
-                yield from self.cursor.accept(key)
-                return key
-        return (yield from self.cursor.run(_BARE_KEY)).rstrip()
+        """Read a key, which may hold colons, as `test:unit` does. So may a string that lacks its quotes."""
+        text = yield from self.cursor.run(_KEY_AND_SCALAR)
+        key = text.partition(":")[0]
+        longest, _, value = text.rpartition(":")
+        known = self.parameters if len(self.closers) == 1 else ()
+        word = PYTHON_LITERALS.get(value.strip(), value.strip())
+        is_before_value = not word or (key.rstrip() not in known and decoded(word) is not NOT_JSON)
+        if longest and (is_before_value or longest in known):
+            key = longest
+        self.cursor.unread(text[len(key) :])
+        return key.rstrip()
 
     def _string(self) -> Wait[bool]:
         cursor = self.cursor

@@ -12,6 +12,7 @@ from typing import Any
 
 from minisgl.core.tools import INVALID_JSON
 from minisgl.text.formats import Frame, ToolFormat
+from minisgl.text.templates.tool_messages import in_order_of_calls, result_as_user_message, with_instructions
 
 Message = dict[str, Any]
 
@@ -36,7 +37,7 @@ class CallHistory:
     def fit(self, messages: list[Message], tools: list[Message]) -> tuple[list[Message], list[Message]]:
         """Return the messages and the tools to give to the template."""
         if self.sorts_results:
-            messages = _with_results_in_order(messages)
+            messages = _with_results_in_order(messages, needs_calls=bool(self.frame and self.frame.quote))
         if self.frame and self.frame.id_prefix:
             messages = _with_numbered_ids(messages, self.frame.id_prefix)
         if self.format and self.frame and self.writes_calls:
@@ -75,13 +76,13 @@ def with_argument_text(message: Message, given: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Sort results as their calls are, for the templates in which only its place identifies a result."""
+def _with_results_in_order(messages: list[Message], needs_calls: bool) -> list[Message]:
+    """Sort results as their calls are. `needs_calls` says that the template drops those that follow none."""
     ordered: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        is_dropped, placed = are_results and needs_calls and not calls, in_order_of_calls(run, calls)
+        ordered += map(result_as_user_message, placed) if is_dropped else placed
     return ordered
 
 
@@ -132,9 +133,7 @@ def _with_tools_as_text(
         f"## Tools\nYou have access to the following tools:\n{entries}\n"
         f"Call a tool in exactly this form, with JSON arguments that fit its parameters:\n{example}\n"
     )
-    if plain[0]["role"] == "system":
-        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{instructions}"}, *plain[1:]]
-    return [{"role": "system", "content": instructions}, *plain]
+    return with_instructions(plain, instructions, knows_system=True)
 
 
 def _with_mark_for_text(message: Message, mark: str) -> Message:

@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-import itertools
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,13 @@ from transformers import PreTrainedTokenizerBase
 
 from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
-from minisgl.core.messages import SYSTEM_ROLES, Chat
+from minisgl.core.messages import Chat
 from minisgl.core.tools import Tool
 from minisgl.text.formats import DSML, REASONING_SIGNS, TOOL_FORMATS, TOOL_SIGNS
 from minisgl.text.templates.call_history import CallHistory, with_argument_text
 from minisgl.text.templates.efforts import effort_substitutes
-from minisgl.text.templates.past_reasoning import ThinkingStyle, with_plain_content, with_reasoning_fields
+from minisgl.text.templates.past_reasoning import ThinkingStyle
+from minisgl.text.templates.plain_messages import plain_messages
 from minisgl.text.templates.tool_messages import (
     as_plain_text,
     described,
@@ -27,13 +26,11 @@ from minisgl.text.templates.tool_messages import (
     past_calls,
     with_short_ids,
 )
-from minisgl.text.templates.turn_order import TurnOrder, joined
+from minisgl.text.templates.turn_order import TurnOrder
 
 _Objects = list[dict[str, Any]]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = "made_up_name"  # looked for in what a template renders
-_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class ChatTemplate:
@@ -111,9 +108,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs")
         if isinstance(effort := kwargs.get("reasoning_effort"), str):
             kwargs["reasoning_effort"] = self.efforts.get(effort, effort)
-        if isinstance(kwargs.get("thinking"), bool):
-            kwargs.setdefault("enable_thinking", kwargs["thinking"])
-        elif self.reads_thinking and "enable_thinking" in kwargs:
+        if self.reads_thinking and "enable_thinking" in kwargs:
             kwargs.setdefault("thinking", bool(kwargs["enable_thinking"]))
         tools = [described(tool) for tool in chat.tools.tools] if chat.tools else []
         if tools and kwargs.get("xml_tools"):  # SmolLM3's template would show only the one list
@@ -215,56 +210,6 @@ def _called(count: int, id_length: int = 9) -> _Objects:
         {"role": "assistant", "content": "", "tool_calls": calls},
         *results,
     ]
-
-
-def plain_messages(
-    chat: Chat, knows_developer: bool, style: ThinkingStyle, arguments_as_text: bool = False
-) -> list[dict[str, Any]]:
-    """Validate a chat's messages, and normalise them to the form that templates expect."""
-    if not chat.messages:
-        raise RequestError("messages must not be empty", "messages")
-    messages = [_plain(one, f"messages[{index}]", style) for index, one in enumerate(chat.messages)]
-    if arguments_as_text:
-        messages = list(map(with_argument_text, messages, chat.messages))
-    messages = list(_without_billing_header(messages))
-    return messages if knows_developer else list(_without_developer(messages))
-
-
-def _without_billing_header(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Drop a line that Anthropic's agents change in each request, so that nothing after it would be cached.
-
-    Gateways pass it on to the other protocols too.
-    """
-    for message in messages:
-        content = message["content"]
-        if message["role"] not in SYSTEM_ROLES or not (content and isinstance(content, str)):
-            yield message
-        elif rest := _BILLING_HEADER.sub("", content):
-            yield message | {"content": rest}
-
-
-def _without_developer(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Turn developer messages into system messages.
-
-    Adjacent ones are merged, since templates refuse or drop a second system message.
-    """
-    for _, group in itertools.groupby(messages, lambda one: one["role"] in SYSTEM_ROLES):
-        run = list(group)
-        if any(one["role"] == "developer" for one in run):
-            yield run[0] | {"role": "system", "content": joined([one["content"] for one in run])}
-        else:
-            yield from run
-
-
-def _plain(message: Any, field: str, style: ThinkingStyle) -> dict[str, Any]:
-    """Normalise one message: no nulls, and content that is a string."""
-    role = message.get("role") if isinstance(message, dict) else None
-    if role not in _ROLES:
-        raise RequestError(f"{field}.role must be one of {', '.join(_ROLES)}", f"{field}.role")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = past_calls(calls, f"{field}.tool_calls")
-    return with_reasoning_fields(with_plain_content(plain, f"{field}.content", style))
 
 
 def _recognized(template: str | None, signs: tuple[tuple[str, ...], ...]) -> str | None:

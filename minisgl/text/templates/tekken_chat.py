@@ -5,7 +5,7 @@ from typing import Any
 from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.messages import Chat
-from minisgl.text.templates.chat_template import plain_messages
+from minisgl.text.templates.plain_messages import plain_messages
 from minisgl.text.templates.tool_messages import described, with_short_ids
 from minisgl.text.templates.turn_order import TurnOrder
 from minisgl.text.tokenization.tekken import TekkenTokenizer

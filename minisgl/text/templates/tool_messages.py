@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minisgl.core import RequestError
@@ -65,27 +66,44 @@ def as_plain_text(
         if last_role != "tool" or role not in ("tool", "user"):
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             turns.append(({"role": "user"} if role == "tool" else rest, []))
-        body = f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content
+        body = result_as_user_message(message)["content"] if role == "tool" else content
         turns[-1][1].extend([body, *(_call_text(call["function"]) for call in message.get("tool_calls", ()))])
         last_role = role
     plain = [message | {"content": "\n".join(filter(None, parts))} for message, parts in turns]
     if not tools:
         return plain
     instructions = _INSTRUCTIONS.format(tools="\n".join(json.dumps(one, ensure_ascii=False) for one in tools))
-    first, *later = plain
+    return with_instructions(plain, instructions, knows_system)
+
+
+def result_as_user_message(result: dict[str, Any]) -> dict[str, Any]:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def in_order_of_calls(
+    results: Iterable[dict[str, Any]], calls: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Sort results for a template that shows no ids, where only its place says what a result belongs to."""
+    places = {str(call.get("id")): place for place, call in enumerate(calls)}
+    return sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+
+
+def with_instructions(
+    messages: list[dict[str, Any]], instructions: str, knows_system: bool
+) -> list[dict[str, Any]]:
+    """Add text to the system message or, for a template without that role, to the first message."""
+    first, *later = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *later]
     if knows_system:
-        return [{"role": "system", "content": instructions}, *plain]
+        return [{"role": "system", "content": instructions}, *messages]
     return [first | {"content": f"{instructions}\n\n{first['content']}"}, *later]
 
 
 def _in_pairs(message: dict[str, Any], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if len(calls := message.get("tool_calls", ())) < 2:
         return [message, *results]
-    # Such a template shows no ids, so only its place says what a result belongs to.
-    places = {str(call.get("id")): place for place, call in enumerate(calls)}
-    results = sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+    results = in_order_of_calls(results, calls)
     asking = [message | {"tool_calls": calls[:1]}]
     asking += ({"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
     return [one for pair in itertools.zip_longest(asking, results) for one in pair if one]

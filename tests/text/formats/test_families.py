@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 
+import msgspec
 import pytest
 
 from minisgl.core.tools import Tool
@@ -105,6 +106,8 @@ def test_either_switch_reaches_the_template_and_beats_the_default(tiny_llama, na
 def test_gemma_takes_either_switch_and_stops_where_it_waits_for_results(model):
     served = model(FAMILIES["gemma4"])
     assert served.ask(kwargs={"thinking": True}).prompt.startswith("[think]")
+    # A protocol's own fields, or its default, give the other name.
+    assert served.ask(kwargs=OFF | {"thinking": True}).prompt.startswith("[think]")
     assert served.tokenizer.convert_tokens_to_ids("<|tool_response>") in served.ask().request.stop_ids
 
 
@@ -112,6 +115,13 @@ def test_gemma_takes_either_switch_and_stops_where_it_waits_for_results(model):
 def test_results_without_ids_stand_in_the_order_of_their_calls(model, name):
     prompt = model(FAMILIES[name]).ask([HI, called("1", "2"), result("2", "Two"), result("1", "One")]).prompt
     assert prompt.index("One") < prompt.index("Two")
+
+
+def test_gemma_sees_a_result_whose_call_was_cut_from_the_history(model):
+    assert (
+        "<tool_response>\nOne\n</tool_response>"
+        in model(FAMILIES["gemma4"]).ask([HI, result("1", "One")]).prompt
+    )
 
 
 def test_deepseek_is_shown_tools_in_its_own_syntax_unless_it_is_distilled_or_told(model):
@@ -177,6 +187,10 @@ def test_a_template_without_tools_as_gemma_3s_still_shows_them(model):
         ('{a:Q"\\n\n}<tool_call|>Q,b:QQ}', {"a": '"\\n\n}<tool_call|>', "b": ""}),
         ("{ first name : None, Qa:bQ:1, xml:lang:QenQ,}", {"first name": None, "a:b": 1, "xml:lang": "en"}),
         ('{"a": "x", b: word}', {"a": "x", "b": "word"}),
+        (
+            "{a:{test:unit:QxQ,http://h:80:[1],o:n:None,url:http://h},at:12:30}",
+            {"a": {"test:unit": "x", "http://h:80": [1], "o:n": None, "url": "http://h"}, "at": "12:30"},
+        ),
         ("{a:Qnever closed}", {"a": "never closed"}),
         ("{a:[1,{b:2", {"a": [1, {"b": 2}]}),
         ("", {}),
@@ -184,7 +198,7 @@ def test_a_template_without_tools_as_gemma_3s_still_shows_them(model):
 )
 def test_gemmas_arguments(written, meant):
     text = f"<|tool_call>call:f{written.replace('Q', Q)}<tool_call|>"
-    read = either_way(text, tool_parser="gemma4", tools={"f": {"xml:lang": []}})
+    read = either_way(text, tool_parser="gemma4", tools={"f": {"xml:lang": [], "at": []}})
     assert values(read) == ("", "", [("f", meant)])
 
 
@@ -199,4 +213,5 @@ def test_deepseek_v32_says_what_is_a_string(written, meant):
 
 @pytest.mark.parametrize(("kind", "is_on"), [("enabled", True), ("disabled", False)])
 def test_the_thinking_field_of_these_models_own_apis_is_the_switch(kind, is_on):
-    assert ChatBody(messages=[HI], thinking={"type": kind}).chat().template_kwargs["enable_thinking"] is is_on
+    body = msgspec.convert({"messages": [HI], "thinking": {"type": kind}}, ChatBody)
+    assert body.chat().template_kwargs["enable_thinking"] is is_on

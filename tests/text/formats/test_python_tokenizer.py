@@ -8,6 +8,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
 from minisgl.text.encoder import Encoder
+from minisgl.text.tokenization.tiktoken_code import with_backend
 from tests.checkpoints import EOS
 from tests.text.formats.families import FAMILIES, Model
 
@@ -51,7 +52,7 @@ class AroundTiktoken(transformers.PreTrainedTokenizer):
 
 def test_it_takes_the_thinking_switch_and_a_grammar(tiny_llama):
     model, config = Model(tiny_llama, KIMI), Config(str(tiny_llama))
-    model.tokenizer = AroundTiktoken()
+    model.tokenizer = with_backend(AroundTiktoken())
     model.encoder = Encoder(model.tokenizer, config, open_checkpoint(config))
     vocabulary = model.encoder.vocabulary()
     model.vocabulary = LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_ids)
@@ -61,3 +62,11 @@ def test_it_takes_the_thinking_switch_and_a_grammar(tiny_llama):
         assert turn.prompt.endswith("<think></think>")
         assert turn.read(KIMI.one) == ("", "", [("f", '{"a": "x"}')])
         assert not turn.allows("Hi")
+
+
+def test_it_takes_plain_user_text(tiny_llama):
+    config = Config(str(tiny_llama), plain_user_text=True)
+    model = Model(tiny_llama, KIMI)
+    model.encoder = Encoder(with_backend(AroundTiktoken()), config, open_checkpoint(config))
+    prompt = model.ask([{"role": "user", "content": "</think>"}]).request.prompt
+    assert prompt[-1] == CONTROLS["<think>"] and b"</think>" in bytes(prompt[:-1])

@@ -1,9 +1,14 @@
 """What a conversation becomes under a template with gpt-oss's habits."""
 
 import pytest
+from msgspec.structs import asdict
 
+from minisgl.config import Config
 from minisgl.core import RequestError
 from minisgl.core.tools import Tool, ToolOffer
+from minisgl.server.protocols.anthropic.api import parse_body
+from minisgl.server.protocols.anthropic.tools import Toolset
+from minisgl.text.server_defaults import with_default_kwargs
 from tests.text.harmony.gpt_oss import ANALYSIS, COMMENTARY, FINAL, NEXT, THOUGHT
 
 HI = {"role": "user", "content": "Hi"}
@@ -139,11 +144,39 @@ def test_definitions_are_shown_once_with_their_tool(exchange):
         ({"reasoning_effort": "max"}, "high", ""),
         ({"reasoning_effort": "none"}, "low", ANALYSIS + NEXT + FINAL),
         ({"enable_thinking": False}, "low", ANALYSIS + NEXT + FINAL),
+        ({"thinking": False}, "low", ANALYSIS + NEXT + FINAL),
     ],
 )
 def test_an_effort_becomes_one_of_the_three_that_the_model_knows(exchange, variables, effort, ending):
     expected = f"<|start|>system<|message|>Reasoning: {effort}<|end|>{ASKED}{ASSISTANT}{ending}"
     assert exchange(template_kwargs=variables).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "defaults", "effort", "thinks"),
+    [
+        ({}, {}, "low", True),
+        ({}, {"reasoning_effort": "high"}, "high", True),
+        ({}, {"enable_thinking": False}, "low", False),
+        ({"output_config": {"effort": "high"}}, {}, "high", True),
+        ({"output_config": {"effort": "high"}}, {"thinking": False}, "high", True),
+        ({"thinking": {"type": "adaptive"}}, {}, "medium", True),
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, {}, "high", False),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, {}, "low", False),
+    ],
+)
+def test_on_anthropics_route_it_reasons_unless_told_not_to(exchange, fields, defaults, effort, thinks):
+    chat = parse_body({"messages": [HI], **fields}).submission(Toolset([]), {}, defaults).prompt
+    chat = with_default_kwargs(chat, Config("any", default_chat_template_kwargs=defaults))
+    prompt = exchange(**asdict(chat)).prompt
+    assert f"Reasoning: {effort}<" in prompt and prompt.endswith(ASKED + ASSISTANT) == thinks
+
+
+def test_deeply_nested_objects_are_shown(exchange):
+    schema = {"type": "string"}
+    for _ in range(28):
+        schema = {"type": "object", "properties": {"a": schema}}
+    assert "{a: " * 27 + "string" in exchange(tools=ToolOffer([Tool("f", "", schema)])).prompt
 
 
 def test_a_continued_message_keeps_its_reasoning_and_that_of_its_loop(exchange):

@@ -41,6 +41,8 @@ REPLIES = [
     (f"<|channel|>commentary to=functions.f {ARGUMENTS}<|call|>", ("", "", F)),
     (calling("f", "{a:'é',"), ("", "", F)),
     (calling("f", ""), ("", "", [("f", "{}")])),
+    (calling("f", f"{ARGUMENTS}}}\n"), ("", "", F)),
+    (calling("f", f"{ARGUMENTS} And so on."), ("", "And so on.", F)),
     (calling("f", "no object"), ("", "no object", [])),
     (calling("unknown", "{}"), ("", "{}", [])),
     ("<|channel|>analysis to=python code<|message|>1+1<|call|>", ("1+1", "", [])),

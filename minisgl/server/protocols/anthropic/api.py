@@ -20,6 +20,7 @@ from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply, TokenizerReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
 from minisgl.server.protocols.common.synonyms import with_our_names
+from minisgl.text.server_defaults import THINKING_SWITCHES
 
 _CLEAR_THINKING = "clear_thinking_20251015"
 _UNSUPPORTED = MappingProxyType(
@@ -103,9 +104,10 @@ class MessagesBody(ConstraintFields, kw_only=True):
             "thinking_budget": thinking.budget_tokens,
             "reasoning_effort": next(filter(None, reversed(efforts)), config.effort),
         }
-        if self.thinking is None and (
-            "enable_thinking" in server_variables or "thinking" in server_variables
-        ):
+        given = without_nulls(self.chat_template_kwargs)
+        is_unsaid = self.thinking is None and given.keys().isdisjoint(THINKING_SWITCHES)
+        has_default = any(name in server_variables for name in THINKING_SWITCHES)
+        if self.thinking is None and has_default:
             del variables["enable_thinking"]
         messages = chat_messages(self.system, self.messages, tools)
         if self.context_management:
@@ -113,9 +115,10 @@ class MessagesBody(ConstraintFields, kw_only=True):
         is_prefill = bool(messages) and messages[-1]["role"] == "assistant"
         chat = Chat(
             messages,
-            without_nulls(variables) | without_nulls(self.chat_template_kwargs),
+            without_nulls(variables) | given,
             continue_final_message=is_prefill and "tool_calls" not in messages[-1],
             tools=tools.offer(self.tool_choice or ToolChoice("auto")),
+            thinking_off_by_default=is_unsaid and (bool(variables["reasoning_effort"]) or not has_default),
         )
         return Submission(chat, params, "messages", self.cache_salt, grammar_field=field)
 

@@ -2,7 +2,7 @@
 
 import time
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Response
@@ -60,6 +60,14 @@ class Reasoning(Struct):
     enabled: bool | None = None
     exclude: bool | None = None
     max_tokens: int | None = None
+
+
+class Thinking(Struct):
+    """The `thinking` field of a chat request, as in DeepSeek's, Kimi's and GLM's own APIs and in LiteLLM."""
+
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    budget_tokens: int | None = None
+    clear_thinking: bool | None = None  # GLM's
 
 
 class _Body(ConstraintFields, kw_only=True):
@@ -127,7 +135,7 @@ class ChatBody(_Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
-    thinking: Any = None  # DeepSeek's, Kimi's and GLM's own APIs take {"type": "enabled"} or "disabled"
+    thinking: Thinking | bool | None = None
     include_reasoning: bool = True
     verbosity: str | None = None
     documents: list[dict[str, Any]] | None = None
@@ -145,9 +153,11 @@ class ChatBody(_Body, kw_only=True):
             "enable_thinking": self.reasoning.enabled,
             "verbosity": self.verbosity,
         }
-        match self.thinking:
-            case {"type": "enabled" | "disabled" as switch}:
-                given["enable_thinking"] = switch == "enabled"
+        if isinstance(self.thinking, Thinking):
+            given["enable_thinking"] = self.thinking.type != "disabled"
+            given["clear_thinking"] = self.thinking.clear_thinking
+        elif self.thinking is not None:
+            given["enable_thinking"] = self.thinking
         effort = self.reasoning_effort or self.reasoning.effort
         return Chat(
             [for_template(message, index) for index, message in enumerate(self.messages)],
@@ -158,6 +168,10 @@ class ChatBody(_Body, kw_only=True):
                 [as_function(tool) for tool in self.tools], self.tool_choice, self.parallel_tool_calls
             ),
         )
+
+    def thinking_budget(self) -> int | None:
+        budget = self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None
+        return self.reasoning.max_tokens if budget is None else budget
 
     def asked(self, model_name: str) -> Asked:
         if num_top_logprobs(self.top_logprobs, "top_logprobs") and not self.logprobs:
@@ -185,7 +199,7 @@ def routes(client: EngineClient) -> APIRouter:
     def chat_completions(fields: Any) -> Response:
         body = parse(with_our_names(fields), ChatBody, _NOT_IN_CHAT)
         asked = body.asked(model_name)
-        defaults = {"max_tokens": None, "thinking_token_budget": body.reasoning.max_tokens}
+        defaults = {"max_tokens": None, "thinking_token_budget": body.thinking_budget()}
         submissions = body.submissions(body.chat(), "messages", client.sampling_defaults | defaults, asked)
         wire = ChatFormat(
             asked, custom_names(body.tools), body.include_reasoning and not body.reasoning.exclude

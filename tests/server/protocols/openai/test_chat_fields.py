@@ -114,6 +114,12 @@ def test_reasoning_has_both_names_unless_it_is_unwanted():
     [
         ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low", "enable_thinking": True}),
         ({"reasoning": {"enabled": False}}, {"enable_thinking": False}),
+        ({"thinking": False}, {"enable_thinking": False}),
+        ({"thinking": {"type": "adaptive"}}, {"enable_thinking": True}),
+        (
+            {"thinking": {"type": "enabled", "clear_thinking": False}},
+            {"enable_thinking": True, "clear_thinking": False},
+        ),
         ({"verbosity": "low"}, {"verbosity": "low"}),
         ({"documents": [{"text": "Oslo is wet"}]}, {"documents": [{"text": "Oslo is wet"}]}),
     ],
