@@ -174,9 +174,9 @@ def test_on_anthropics_route_it_reasons_unless_told_not_to(exchange, fields, def
 
 def test_deeply_nested_objects_are_shown(exchange):
     schema = {"type": "string"}
-    for _ in range(28):
+    for _ in range(23):  # as deep as a schema may be
         schema = {"type": "object", "properties": {"a": schema}}
-    assert "{a: " * 27 + "string" in exchange(tools=ToolOffer([Tool("f", "", schema)])).prompt
+    assert "{a: " * 22 + "string" in exchange(tools=ToolOffer([Tool("f", "", schema)])).prompt
 
 
 def test_a_continued_message_keeps_its_reasoning_and_that_of_its_loop(exchange):

@@ -128,6 +128,10 @@ def test_fields_that_are_template_variables(fields, variables):
     assert chat(**fields)[1].prompt.template_kwargs == variables
 
 
+def test_the_thinking_field_gives_a_budget():
+    assert chat(thinking={"type": "enabled", "budget_tokens": 9})[1].params.thinking_token_budget == 9
+
+
 def test_other_servers_names_for_our_fields():
     _, sent = chat(n_predict=7, repeat_penalty=1.5, repeat_last_n=-1, no_stop_trim=True, extra_key="mine")
     assert (sent.params.max_tokens, sent.params.repetition_penalty, sent.cache_salt) == (7, 1.5, "mine")
