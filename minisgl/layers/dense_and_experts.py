@@ -42,6 +42,8 @@ class DenseAndExperts(nn.Module):
         branches = hidden.new_empty(2, *hidden.shape)  # one tensor, so that one all-reduce serves both
         dense.down.multiply(dense.gate_up(inputs, dense.activation), Epilogue(out=branches[0]))
         choices, weights = experts.route(hidden, Norm(self.router_norm, inputs.norm.eps), self.expert_scales)
-        experts.partial_sum(hidden, self.experts_norm(hidden).norm, choices, weights, branches[1], accumulate=False)
+        experts.partial_sum(
+            hidden, self.experts_norm(hidden).norm, choices, weights, branches[1], accumulate=False
+        )
         self.group.all_reduce(branches.flatten(0, 1))
         return branches

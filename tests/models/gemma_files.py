@@ -55,13 +55,24 @@ def write_gemma(folder, kind, **changes):
     """A text model, which is what transformers runs for the reference."""
     settings = json.loads(json.dumps(SETTINGS[kind] | changes))  # transformers edits what it is given
     write_checkpoint(folder, "gemma3_text" if kind == "gemma3" else "gemma4_text", **settings)
-
-    def with_scalars(tensors):
-        names = sorted(name for name in tensors if name.endswith("layer_scalar"))
-        return tensors | {name: torch.tensor([0.5 + 0.375 * n]) for n, name in enumerate(names)}
-
-    edit_tensors(folder, with_scalars)
+    if kind != "gemma3":
+        edit_tensors(folder, _conditioned)
     return folder
+
+
+def _conditioned(tensors):
+    """Gemma 4's tensors at sizes for which a comparison means something, at any depth and head size."""
+    changed = {}
+    for name, tensor in tensors.items():
+        if name.endswith("layer_scalar"):  # the product of four is near 1, so the residual can't overflow
+            changed[name] = torch.tensor([0.5 + 0.375 * (int(name.split(".")[2]) % 4)])
+        elif name.endswith("k_norm.weight"):
+            # Scores are not scaled. With a weight near 1 each softmax would pick one key, and bfloat16's
+            # rounding alone would move the logits by a third.
+            changed[name] = (tensor * len(tensor) ** -0.5).bfloat16().float()
+        elif name.endswith("router.scale"):  # the model divides by this, which would leave all experts tied
+            changed[name] = (tensor * len(tensor) ** 0.5).bfloat16().float()
+    return tensors | changed
 
 
 def publish(twin, folder, kind, **changes):

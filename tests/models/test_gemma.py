@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from minisgl import LLM, SamplingParams
+from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
+from minisgl.worker.dry_run import plan_without_loading
 from tests.check.test_check import check  # noqa: F401
 from tests.checkpoints import BOS, EOS, byte_tokenizer, edit_json, edit_tensors, stacked_experts
 from tests.float_packers import modelopt
-from tests.models.gemma_files import SETTINGS, publish, separate_experts, write_gemma
+from tests.models.gemma_files import SETTINGS, F, S, publish, separate_experts, write_gemma
 from tests.quantising import quantise_checkpoint
 from tests.ranks import on_ranks
 from tests.reference import (
@@ -56,6 +58,18 @@ def test_files_as_transformers_saves_them(twin_of, kind):
     assert error_of(twin_of(kind)) < 1e-5
 
 
+@slow
+def test_the_layers_of_26b_in_padded_cache_groups(tmp_path):
+    """As published: 25 sliding layers, and 5 full ones with half as much KV."""
+    layers = {"num_hidden_layers": 30, "layer_types": ([S] * 5 + [F]) * 5, "num_key_value_heads": 4}
+    folder = write_gemma(tmp_path, "dense", **layers)
+    config = Config(str(folder), **SMALL, dry_run=True)
+    assert plan_without_loading(config, open_checkpoint(config).spec).kv_padding > 0
+    outputs, logits = record(folder, max_prefill_length=13, page_size=4)
+    assert torch.cat(logits).std() > 0.5
+    assert errors_against_float32(folder, PROMPTS, outputs, logits)[0] < 1e-5
+
+
 def assert_greedy(llm, twin, prompts, count):
     outputs = llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True))
     model = reference_model(twin)
@@ -94,10 +108,12 @@ def test_prompt_logprobs_are_capped(twin_of):
 
 @slow
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_bfloat16_is_as_close_to_float32_as_transformers_own(twin_of, kind):
-    recorded = record(twin_of(kind), dtype="bfloat16")
-    ours, theirs = errors_against_float32(twin_of(kind), PROMPTS, *recorded, torch.bfloat16)
-    assert ours <= 2 * theirs
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(tmp_path, kind):
+    """All experts are chosen: in so few tokens, one choice that rounding changes would decide the test."""
+    folder = write_gemma(tmp_path, kind, **{"top_k_experts": 6} if kind == "moe" else {})
+    recorded = record(folder, dtype="bfloat16")
+    ours, theirs = errors_against_float32(folder, PROMPTS, *recorded, torch.bfloat16)
+    assert ours <= 2 * theirs < 0.1
 
 
 @slow

@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
 def schedule_decode(
     lengths: Tensor, shared_lengths: Tensor | None, window: int | None, num_splits: int
 ) -> Schedule:
-    """Divide the rows' keys into `num_splits` equal splits. Runs once per step for each window size.
+    """Divide the rows' keys into `num_splits` equal splits. Runs once per step for each cache group.
 
     `lengths` and `shared_lengths` (each row's cascade prefix) are [rows]. Rows of length 0 are padding, and
     come last.
