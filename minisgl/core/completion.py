@@ -21,6 +21,7 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    pooled: bytes = b""
 
     @property
     def text(self) -> str:
@@ -36,6 +37,7 @@ class Completion:
         self.pieces.append(output.text)
         self.finish_reason = output.finish_reason
         self.matched_stop = output.matched_stop
+        self.pooled = output.pooled
         if output.reasoning:
             self.reasoning_pieces.append(output.reasoning)
         self.logprobs += output.logprobs or ()

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from minisgl.core.errors import InternalError, PromptTooLongError, RequestError
 from minisgl.core.logprob import Logprob
 from minisgl.core.parser_settings import ParserSettings
+from minisgl.core.pooling import PoolingParams, Segments
 from minisgl.core.sampling_params import SamplingParams
 from minisgl.core.tools import ToolCall, ToolOffer
 
@@ -48,6 +49,7 @@ class Submission(Struct, tag=True):
     max_seq_len: int = 0  # filled in when it is sent; the KV cache may have capped the model's context
     return_prompt_ids: bool = False
     client: int = 0  # filled in when it is sent; see `Request.client`
+    pooling: PoolingParams | None = None  # for a pooling model
 
 
 class Grammar(Struct, frozen=True):
@@ -87,6 +89,7 @@ class Request(Struct, tag=True):
     parser_settings: ParserSettings = ParserSettings()
     thinking_budget: ThinkingBudget | None = None
     client: int = 0  # for fair queueing: the first id of the HTTP request that it is part of
+    segments: Segments | None = None  # for a pooling model
 
 
 class Choices(Struct, tag=True):
@@ -175,6 +178,7 @@ class TokenOutput(Struct, tag=True, gc=False, omit_defaults=True):
     num_cached_tokens: int
     logprobs: list[Logprob] | None = None  # one for each of `token_ids`
     prompt_logprobs: list[Logprob] | None = None  # all of them, with the first output
+    pooled: bytes = b""  # a pooling model's vector or score, in float32
 
 
 class TextOutput(Struct, tag=True, gc=False, omit_defaults=True):
@@ -190,6 +194,7 @@ class TextOutput(Struct, tag=True, gc=False, omit_defaults=True):
     prompt_logprobs: list[Logprob] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
+    pooled: bytes = b""
 
 
 class Ready(Struct, tag=True):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from minisgl.core.pooling import PoolingSpec
 from minisgl.core.quantisation import Quantisation
 
 Count = Annotated[int, Meta(gt=0)]
@@ -185,6 +186,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
     interleaved_experts: bool = False  # the files stack experts as gpt-oss's do, where gate and up alternate
+    pooling: PoolingSpec | None = None  # it is served for vectors or scores, and generates nothing
 
     def stored_name(self, name: str) -> str:
         """Translate one of our tensor names into the checkpoint's, but for a wrapper's prefix."""

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from minisgl.core.cdiv import cdiv
 from minisgl.core.logprob import Logprob
+from minisgl.core.pooling import Segments
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
@@ -29,6 +30,7 @@ class Capacity(Struct, frozen=True):
     draft_cost: float = 0.0  # of one step of the draft model
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
     num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
+    whole_prompts: bool = False  # no chunks and no cached prefixes; `max_prefill_tokens` holds any prompt
 
     @property
     def pool_size(self) -> int:
@@ -51,6 +53,7 @@ class Join(Struct):
     stop_ids: frozenset[int]
     num_prompt_tokens: int
     history: list[int]  # prompt and output so far; sent only where a penalty needs them
+    segments: Segments | None = None
 
 
 class PageWrite(Struct, array_like=True):
@@ -125,6 +128,7 @@ class StepResult(Struct, tag=True):
     tokens: list[int]  # one for each sampled row
     logprobs: dict[int, Logprob] = {}  # of those tokens, by row, where they are wanted
     prompt_logprobs: list[list[Logprob]] = []  # for each scored chunk
+    pooled: list[bytes] = []  # from a pooling model, for each sampled row, whose token is then 0 or NO_TOKEN
 
 
 class Marker(Struct, tag=True):

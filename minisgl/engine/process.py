@@ -19,6 +19,7 @@ from minisgl.core.messages import (
     Vocabulary,
 )
 from minisgl.core.plan import Capacity
+from minisgl.core.pooling import no_output
 from minisgl.core.queries import Answer
 from minisgl.engine.engine import Engine
 from minisgl.engine.grammars import Grammars
@@ -121,7 +122,8 @@ class SchedulerProcess:
         """Runs a short request of our own on new workers. Raises EngineError if they fail even on that."""
         probe = Engine(self.config, self.workers)
         prompt = [0] * min(_PROBE_TOKENS, self.workers.capacity.max_seq_len - 1)
-        probe.accept([Request(0, prompt, SamplingParams(max_tokens=_PROBE_TOKENS), 0, frozenset())])
+        params = no_output() if self.checkpoint.spec.pooling else SamplingParams(max_tokens=_PROBE_TOKENS)
+        probe.accept([Request(0, prompt, params, 0, frozenset())])
         while not probe.is_idle:
             self._turn(probe)
 

@@ -25,7 +25,7 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
         self.capacity = capacity
-        self.reuse_prefixes = reuse_prefixes
+        self.reuse_prefixes = reuse_prefixes and not capacity.whole_prompts
         self.totals = Totals()
         self.waiting = WaitingQueue(capacity.num_slots)
         self.running: dict[int, Lease] = {}  # by request id, oldest first
@@ -96,6 +96,7 @@ class Scheduler:
                 continue
             if lease.sequence.request.params.max_tokens == 0:  # only its prompt was wanted
                 output = _output(lease.sequence, [], "length")
+                output.pooled = result.pooled[row] if result.pooled else b""
             else:
                 output = _output(lease.sequence, [token], lease.sequence.append(token))
                 self.totals.output_tokens += 1
@@ -239,6 +240,8 @@ class Scheduler:
         left, num_walked = budget, 0
         while left and num_walked <= _MAX_ADMITTED_TOKENS and (lease := next(leases, None)):
             count = min(left, lease.num_tokens_to_prefill)
+            if self.capacity.whole_prompts and count < lease.num_tokens_to_prefill:
+                break
             while count and not self.cache.allocate(lease.allocation, lease.num_planned_tokens + count):
                 count //= 2
             if count:
@@ -278,11 +281,8 @@ class Scheduler:
             self.totals.prompt_tokens += len(tokens)
             self.totals.cached_tokens += hit.num_tokens
         history = list(tokens) if request.params.has_penalties else []
-        plan.joins.append(
-            Join(
-                lease.slot, request.params, request.noise_key, request.stop_ids, len(request.prompt), history
-            )
-        )
+        sampling = request.params, request.noise_key, request.stop_ids, len(request.prompt), history
+        plan.joins.append(Join(lease.slot, *sampling, segments=request.segments))
         return lease
 
     def _match(self, sequence: Sequence) -> Hit:

@@ -83,6 +83,7 @@ class _TextStream:
             self.parser.part(output)
         if self.echo:
             output.text, self.echo = self.echo + output.text, ""
+        output.pooled = event.pooled
         if event.logprobs:
             output.logprobs = self._with_bytes(event.logprobs[: len(output.token_ids)])
             for entry in output.logprobs:
