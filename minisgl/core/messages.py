@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from minisgl.core.errors import InternalError, PromptTooLongError, RequestError
+from minisgl.core.image_file import ImageFile
 from minisgl.core.logprob import Logprob
 from minisgl.core.parser_settings import ParserSettings
 from minisgl.core.pooling import PoolingParams, Segments
@@ -31,6 +32,7 @@ class Chat(Struct):
     continue_final_message: bool = False
     tools: ToolOffer | None = None
     thinking_off_by_default: bool = False  # and not by the client's choice
+    images: list[ImageFile] = []
 
 
 Prompt = str | list[int] | Chat

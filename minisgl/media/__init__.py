@@ -1,0 +1,1 @@
+"""Images in requests: their limits, and how they are read, fetched, hashed and decoded."""
