@@ -8,13 +8,9 @@ from torch import Tensor
 
 from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
 from minisgl_kernels.attention.gate import multiply_by_sigmoid
-from minisgl_kernels.attention.indexer import choose_keys
-from minisgl_kernels.attention.latent import latent_attention, rotate_pairs
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
-from minisgl_kernels.dense_latent.absorbed import KVSplits, absorbed_attention, split_latent_rows
-from minisgl_kernels.dense_latent.expanded import expanded_attention
 from minisgl_kernels.elementwise.gelu_gate import gelu_gate
 from minisgl_kernels.elementwise.norm import add_normed, rms_norm
 from minisgl_kernels.elementwise.soft_cap import soft_cap
@@ -23,6 +19,10 @@ from minisgl_kernels.gemm.four_bit import four_bit_linear, invariant_four_bit_li
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
+from minisgl_kernels.latent.absorbed import KVSplits, absorbed_attention, split_latent_rows
+from minisgl_kernels.latent.expanded import expanded_attention
+from minisgl_kernels.latent.indexer import choose_keys
+from minisgl_kernels.latent.sparse import latent_attention, rotate_pairs
 from minisgl_kernels.moe.experts import invariant_run_experts, run_experts
 from minisgl_kernels.moe.routing import route
 from minisgl_kernels.recurrent.gated_delta import (

@@ -13,13 +13,13 @@ from minisgl.attention.backend import DenseLatentShape, Rows
 from minisgl.attention.backend_pair import select_rows
 from minisgl.attention.latent_backend import LatentKernels
 from minisgl.core.plan import StepPlan
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.card import card_of
-from minisgl_kernels.dense_latent.absorbed import SLICE_KEYS, KVSplits
-from minisgl_kernels.dense_latent.expanded import ContextSlice, slice_contexts
-from minisgl_kernels.dense_latent.softmax import MAX_SCORES
-from minisgl_kernels.dense_latent.tiling import MAX_QUERIES, MAX_SPLITS, absorbed_tiling, num_kv_splits
+from minisgl_kernels.latent.absorbed import SLICE_KEYS, KVSplits
+from minisgl_kernels.latent.expanded import ContextSlice, slice_contexts
+from minisgl_kernels.latent.softmax import MAX_SCORES
+from minisgl_kernels.latent.sparse import LatentCache
+from minisgl_kernels.latent.tiling import MAX_QUERIES, MAX_SPLITS, absorbed_tiling, num_kv_splits
 from minisgl_kernels.selection import Kernels
 
 _SLICE_NUMBERS_GPU, _SLICE_NUMBERS_CPU = 2**27, 2**23  # the most that a slice of expanded context holds

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from minisgl.attention.backend import LatentShape, MixerBackend, Plan, Rows
-from minisgl_kernels.attention.indexer import SCRATCH_SCORES
-from minisgl_kernels.attention.latent import LatentCache
+from minisgl_kernels.latent.indexer import SCRATCH_SCORES
+from minisgl_kernels.latent.sparse import LatentCache
 from minisgl_kernels.selection import Kernels
 
 

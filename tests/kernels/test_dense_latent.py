@@ -7,11 +7,11 @@ from minisgl.attention.backend import DenseLatentShape, Rows
 from minisgl.attention.dense_latent_backend import DenseLatentBackend
 from minisgl.core.model_spec import LatentSpec, RopeSpec
 from minisgl.core.plan import StepPlan
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows import kv_indices_of
-from minisgl_kernels.dense_latent import absorbed, softmax
-from minisgl_kernels.dense_latent.tiling import Tiling
 from minisgl_kernels.gemm.quantised import FP8
+from minisgl_kernels.latent import absorbed, softmax
+from minisgl_kernels.latent.sparse import LatentCache
+from minisgl_kernels.latent.tiling import Tiling
 from minisgl_kernels.selection import choose_kernels
 from tests.kernels.twins import TOLERANCE, scattered_rows, twins
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from minisgl_kernels.attention import indexer_triton
-from minisgl_kernels.attention.indexer import choose_keys
-from minisgl_kernels.attention.latent import LatentCache, latent_attention, rotate_pairs
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.gemm.quantised import FP8
+from minisgl_kernels.latent import indexer_triton
+from minisgl_kernels.latent.indexer import choose_keys
+from minisgl_kernels.latent.sparse import LatentCache, latent_attention, rotate_pairs
 from tests.kernels.twins import assert_close, ints, scattered_rows, twins
 
 ON_GPU = torch.cuda.is_available()

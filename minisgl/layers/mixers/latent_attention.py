@@ -15,8 +15,8 @@ from minisgl.layers.mixers.mixer import CacheBuffer, CacheView, Mixer
 from minisgl.layers.norm import Normed, RMSNorm
 from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Runtime
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.gemm.quantised import saturate
+from minisgl_kernels.latent.sparse import LatentCache
 
 _INNER_EPS = 1e-6  # whatever the config says of the other norms
 

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows_triton import ROW_ARGUMENTS
 from minisgl_kernels.attention.softmax_triton import NO_SCORE, find_kv_indices, find_tile
 from minisgl_kernels.card import card_of
-from minisgl_kernels.dense_latent.expanded import ContextSlice
-from minisgl_kernels.dense_latent.tiling import expanded_tiling
+from minisgl_kernels.latent.expanded import ContextSlice
+from minisgl_kernels.latent.sparse import LatentCache
+from minisgl_kernels.latent.tiling import expanded_tiling
 
 _GATHERED_KEYS = 8  # by one program
 _SLICE_ARGUMENTS = ("offsets", "first", "size", *ROW_ARGUMENTS)

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.attention.indexer import SCRATCH_SCORES
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.attention.softmax_triton import find_kv_indices
 from minisgl_kernels.card import card_of
 from minisgl_kernels.float_order_triton import as_ordered_ints
+from minisgl_kernels.latent.indexer import SCRATCH_SCORES
 
 _BLOCK_KEYS = 64
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of
-from minisgl_kernels.dense_latent.softmax import attend_to_slice
-from minisgl_kernels.dense_latent.tiling import Tiling
+from minisgl_kernels.latent.softmax import attend_to_slice
+from minisgl_kernels.latent.sparse import LatentCache
+from minisgl_kernels.latent.tiling import Tiling
 
 SLICE_KEYS = 4096  # how many latents PyTorch gathers at once
 MIN_SPLIT_TILES = 4  # of keys; a shorter split would write more partial results than it reads latents

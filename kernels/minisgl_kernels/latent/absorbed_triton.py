@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows import PagedRows
 from minisgl_kernels.attention.rows_triton import ROW_ARGUMENTS
 from minisgl_kernels.attention.softmax_triton import NO_SCORE, find_kv_indices, start_softmax
 from minisgl_kernels.card import card_of
-from minisgl_kernels.dense_latent.absorbed import MIN_SPLIT_TILES, KVSplits
-from minisgl_kernels.dense_latent.tiling import Tiling
+from minisgl_kernels.latent.absorbed import MIN_SPLIT_TILES, KVSplits
+from minisgl_kernels.latent.sparse import LatentCache
+from minisgl_kernels.latent.tiling import Tiling
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
 _BLOCK_ROWS = tl.constexpr(256)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.rows import PagedRows, kv_indices_of
-from minisgl_kernels.dense_latent.softmax import attend_to_slice
+from minisgl_kernels.latent.softmax import attend_to_slice
+from minisgl_kernels.latent.sparse import LatentCache
 
 
 class ContextSlice(NamedTuple):

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minisgl_kernels.attention.latent import LatentCache
 from minisgl_kernels.attention.softmax_triton import NO_SCORE, start_softmax
 from minisgl_kernels.card import card_of
+from minisgl_kernels.latent.sparse import LatentCache
 
 _BLOCK_HEADS, _BLOCK_KEYS = 16, 32
 _SPLITS = 8  # split-KV, used when there are too few tokens to fill the GPU

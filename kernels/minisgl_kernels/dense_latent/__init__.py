@@ -1,1 +1,0 @@
-"""Latent attention (MLA) to all earlier tokens, in its two forms: absorbed and expanded."""
