@@ -40,6 +40,7 @@ REASONING_PARSERS = (
     "kimi_k2",
 )
 HARMONY_PARSER = "gpt-oss"  # reads both calls and reasoning
+_MAX_IMAGES = 100
 
 
 def _flag(default: Any, kind: type, group: str, help: str, *aliases: str, **limits: Any) -> Any:
@@ -112,6 +113,20 @@ class Config:
         "model",
         "how it marks reasoning",
         choices=("auto", "none", *REASONING_PARSERS, HARMONY_PARSER),
+    )
+
+    language_model_only: bool = _flag(False, bool, "images", "leave out the vision tower, and refuse images")
+    limit_mm_per_prompt: dict[str, Any] | None = _flag(
+        None, dict, "images", f'most images in a prompt (default: {{"image": {_MAX_IMAGES}}})'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _flag(
+        None, dict, "images", "changes to the image processor's settings, such as max_pixels"
+    )
+    allowed_media_domains: str | tuple[str, ...] | None = _flag(
+        None, tuple, "images", "hosts that image URLs may name; * is any with a public address"
+    )
+    allowed_local_media_path: str | None = _flag(
+        None, str, "images", "a folder that file: URLs may read from"
     )
 
     device: str = _flag("auto", str, "device", "where the model runs", choices=("auto", "cuda", "cpu"))
@@ -261,6 +276,16 @@ class Config:
                 yield f'--allowed-origins takes ["https://example.com", ...] or "*"; got {origin!r}'
         if (self.speculative_algorithm == "draft") != bool(self.speculative_draft_model_path):
             yield "--speculative-algorithm draft and --speculative-draft-model-path go together"
+        for kind, count in (self.limit_mm_per_prompt or {}).items():
+            if type(count) is not int or count < 0 or kind not in ("image", "video", "audio"):
+                yield f'--limit-mm-per-prompt takes counts, as in {{"image": 4}}; got {kind}: {count!r}'
+        for domain in self.media_domains:
+            if not re.fullmatch(r"\*|[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", domain):
+                yield f'--allowed-media-domains takes hosts, such as example.com, or "*"; got {domain!r}'
+        if self.allowed_local_media_path and not os.path.isdir(
+            os.path.expanduser(self.allowed_local_media_path)
+        ):
+            yield f"--allowed-local-media-path {self.allowed_local_media_path!r} is not a folder"
         if self.gpu_memory_gib and not self.dry_run:
             yield "--gpu-memory-gib needs --dry-run; to use less of a card, see --memory-ratio"
         if self.gpu_ids and self.executor == "ray":
@@ -283,6 +308,17 @@ class Config:
     def origins(self) -> list[str]:
         """As browsers send them."""
         return [origin.lower().removesuffix("/") for origin in _several(self.allowed_origins)]
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt. 0 leaves the vision tower out."""
+        return 0 if self.language_model_only else (self.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
+
+    @property
+    def media_domains(self) -> list[str]:
+        return [
+            domain.lower().strip("[]").removesuffix(".") for domain in _several(self.allowed_media_domains)
+        ]
 
     @property
     def gpus(self) -> list[int]:

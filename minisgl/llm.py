@@ -1,5 +1,6 @@
 """The engine as a Python object, in the caller's process."""
 
+import asyncio
 import gc
 import itertools
 import os
@@ -7,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -23,7 +25,6 @@ from minisgl.core.messages import (
     Admitted,
     Chat,
     Failed,
-    Prompt,
     Rejected,
     Request,
     Submission,
@@ -35,6 +36,7 @@ from minisgl.engine.engine import Engine, Executor
 from minisgl.engine.grammars import Grammars
 from minisgl.engine.worker_group import WorkerGroup
 from minisgl.flags.keywords import parse_keywords
+from minisgl.media.parts import ImageParts
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from minisgl.text.tokenization.tokenizer import load_tokenizer
@@ -68,6 +70,7 @@ class LLM:
         checkpoint = open_checkpoint(self.config)
         self.tokenizer = load_tokenizer(checkpoint)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
+        self._max_images = self.config.max_images if checkpoint.spec.vision else 0
         self._detokenizer = Detokenizer(self.tokenizer)
         self._stop_ranks: Callable[[], object] = lambda: None
         if self.config.tensor_parallel_size == 1 and self.config.executor == "local":
@@ -102,14 +105,17 @@ class LLM:
         *,
         use_tqdm: bool | None = None,
     ) -> list[Output]:
-        """As `generate`, for lists of messages. Messages and tools are in OpenAI's format."""
+        """As `generate`, for lists of messages. Messages, images and tools are in OpenAI's format."""
         offer = tool_offer(tools, tool_choice, parallel_tool_calls)
         several: Any = (
             [conversations] if conversations and isinstance(conversations[0], dict) else conversations
         )
-        chats: list[Prompt] = [
-            Chat(list(messages), chat_template_kwargs or {}, tools=offer) for messages in several
-        ]
+        chats = []
+        for index, messages in enumerate(several):
+            try:
+                chats.append(self._with_images(Chat(list(messages), chat_template_kwargs or {}, tools=offer)))
+            except RequestError as error:
+                raise _refusal(str(error), error.param, index, len(several)) from None
         return self._run(chats, sampling_params, "messages", use_tqdm)
 
     def close(self) -> None:
@@ -128,6 +134,16 @@ class LLM:
 
     def _new_engine(self, executor: Executor) -> Engine:
         return Engine(self.config, executor, Grammars(self._encoder.vocabulary), streams=False)
+
+    def _with_images(self, chat: Chat) -> Chat:
+        images = ImageParts(self._max_images)
+        chat.messages, chat.images = images.mark(chat.messages, "messages"), images.files
+        if any(file.url for file in chat.images):
+            from minisgl.media.fetching import fetch_images
+
+            with ThreadPoolExecutor(1) as thread:  # the caller's may run an event loop, as in a notebook
+                chat.images = thread.submit(asyncio.run, fetch_images(chat.images, self.config)).result()
+        return chat
 
     def _run(self, prompts: list[Any], params: Params, field: str, use_tqdm: bool | None) -> list[Output]:
         if params is None or isinstance(params, SamplingParams | Mapping):

@@ -56,7 +56,7 @@ class Kernels(NamedTuple):
     fused_moe: bool  # the experts never wait for the host, so a CUDA graph can capture them
 
     gather_inputs: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    rope_table: Callable[[Tensor, Tensor, float], Tensor]
+    rope_table: Callable[..., Tensor]
     mean_squares: Callable[..., Tensor]
     rotate_and_cache: Callable[..., Tensor]
     prefill_attention: Callable[..., None]

@@ -64,6 +64,7 @@ class Rows:
     group: int = 0  # the cache group whose layers will attend
     in_graph: bool = False  # the tensors will hold other rows at each replay
     shared: SharedPrefixes | None = None  # of the decode rows, for a backend with cascade attention
+    lookahead: Tensor | None = None  # [tokens]: how many later ones each sees, in a bidirectional image
 
     @property
     def tokens(self) -> slice:

@@ -10,8 +10,16 @@ from minisgl_kernels.attention.rows import PagedRows
 
 
 class BackendPair(MixerBackend[Attend]):
-    def __init__(self, prefill: AttentionBackend, decode: AttentionBackend, page_size: int) -> None:
+    def __init__(
+        self,
+        prefill: AttentionBackend,
+        decode: AttentionBackend,
+        page_size: int,
+        bidirectional: AttentionBackend,
+    ) -> None:
+        """`bidirectional` stands in for `prefill` where rows have a `lookahead`, which no library takes."""
         self.prefill, self.decode, self.page_size = prefill, decode, page_size
+        self.bidirectional = bidirectional
         self.name = f"{prefill.name},{decode.name}"
         self.works_in_graphs = decode.works_in_graphs
         self.plans_on_device = prefill.plans_on_device and decode.plans_on_device
@@ -25,7 +33,8 @@ class BackendPair(MixerBackend[Attend]):
         if num_decodes:
             attends.append(self.decode.plan_decode(select_rows(rows, 0, num_decodes, rows.shared)))
         if num_prefills:
-            attends.append(self.prefill.plan_prefill(select_rows(rows, num_decodes, num_prefills)))
+            prefill = self.prefill if rows.lookahead is None else self.bidirectional
+            attends.append(prefill.plan_prefill(select_rows(rows, num_decodes, num_prefills)))
 
         def attend_both(
             queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, sinks: Tensor | None = None

@@ -18,7 +18,11 @@ class InvariantBackend(AttentionBackend):
     def plan_prefill(self, rows: Rows) -> Attend:
         shape = self.shape
         return partial(
-            shape.kernels.prefill_attention, rows=rows.paged, window=rows.window, scale=shape.scale
+            shape.kernels.prefill_attention,
+            rows=rows.paged,
+            window=rows.window,
+            scale=shape.scale,
+            lookahead=rows.lookahead,
         )
 
     def plan_decode(self, rows: Rows) -> Attend:

@@ -21,7 +21,7 @@ class LongPrompts:
             max((prefix for prefix in LENGTHS if prefix <= length), default=0) if length == end - start else 0
             for length, start, end in zip(rows.lengths, rows.starts, rows.starts[1:], strict=False)
         ]
-        is_eligible = any(prefixes) and not rows.in_graph and not rows.window
+        is_eligible = any(prefixes) and not rows.in_graph and not rows.window and rows.lookahead is None
         return cls(rows, prefixes, shape) if is_eligible and _suits_cudnn(shape) else None
 
     def __init__(self, rows: Rows, prefixes: list[int], shape: AttentionShape) -> None:

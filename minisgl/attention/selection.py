@@ -64,14 +64,15 @@ def choose_backends(config: Config, shape: AttentionShape) -> BackendPair:
         refuse(config.attention_backend, "has no page size that both of its backends can read")
     if page_size != wanted:
         logger.warning("The attention backend needs pages of %d tokens, not %d", page_size, wanted)
-    return BackendPair(prefill, decode, page_size)
+    bidirectional = prefill if isinstance(prefill, TorchBackend) else TritonBackend(shape)
+    return BackendPair(prefill, decode, page_size, bidirectional)
 
 
 def _invariant_backends(config: Config, shape: AttentionShape) -> BackendPair:
     backend = InvariantBackend(shape)
     if not {"auto", backend.name}.issuperset(config.attention_backends):
         refuse(config.attention_backend, "can't keep the promise of --deterministic")
-    return BackendPair(backend, backend, _wanted_page_size(config))
+    return BackendPair(backend, backend, _wanted_page_size(config), backend)
 
 
 def _choose_latent_backend(config: Config, shape: LatentShape) -> LatentKernels[Any]:

@@ -39,7 +39,9 @@ class TorchBackend(AttentionBackend):
         return attend
 
     def plan_prefill(self, rows: Rows) -> Attend:
-        return partial(prefill_attention, rows=rows.paged, window=rows.window, scale=self.scale)
+        return partial(
+            prefill_attention, rows=rows.paged, window=rows.window, scale=self.scale, lookahead=rows.lookahead
+        )
 
 
 class _DecodeGroup:

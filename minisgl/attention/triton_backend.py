@@ -39,5 +39,9 @@ class TritonBackend(AttentionBackend):
         if long_prompts := LongPrompts.find(rows, shape):
             return long_prompts.attend
         return partial(
-            shape.kernels.prefill_attention, rows=rows.paged, window=rows.window, scale=shape.scale
+            shape.kernels.prefill_attention,
+            rows=rows.paged,
+            window=rows.window,
+            scale=shape.scale,
+            lookahead=rows.lookahead,
         )

@@ -42,7 +42,7 @@ def run_served(config: Config, spec: ModelSpec, workload: Workload) -> Served:
     pool = config.num_pages * (config.page_size or 1) if config.num_pages else workload.text_tokens
     longest = min(workload.text_tokens, config.max_seq_len_override or spec.max_positions, pool)
     chunk = min(config.max_prefill_length, math.ceil(longest / _MIN_CHUNKS))
-    with LLM(**vars(dataclasses.replace(config, max_prefill_length=chunk))) as llm:
+    with LLM(**vars(dataclasses.replace(config, max_prefill_length=chunk, language_model_only=True))) as llm:
         return _run(llm, workload)
 
 

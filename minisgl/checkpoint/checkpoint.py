@@ -41,6 +41,7 @@ from minisgl.checkpoint.mistral_format import for_consolidated_weights, spec_of_
 from minisgl.checkpoint.overrides import with_overrides
 from minisgl.checkpoint.quantisation_choice import chosen_quantisation, with_older_files
 from minisgl.checkpoint.separate_tokenizer import separate_tokenizer
+from minisgl.checkpoint.vision_files import chosen_vision
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
@@ -152,7 +153,8 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
             f"{heads} evenly; it takes {', '.join(map(str, spec.rank_counts))}"
         )
-    return msgspec.structs.replace(spec, quantisation=chosen_quantisation(spec, config))
+    vision = chosen_vision(settings, spec, file.parent, config)
+    return msgspec.structs.replace(spec, quantisation=chosen_quantisation(spec, config), vision=vision)
 
 
 def _eos_ids(settings: dict[str, Any], file_name: str, vocab_size: int) -> frozenset[int]:

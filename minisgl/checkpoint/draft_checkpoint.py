@@ -34,6 +34,7 @@ def draft_config(config: Config) -> Config | None:
         tokenizer=None,
         tokenizer_revision=None,
         quantization=None,
+        language_model_only=True,
         config_format="auto",
         load_format="auto",
         tokenizer_mode="auto",

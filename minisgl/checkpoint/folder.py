@@ -13,6 +13,7 @@ CONFIG, SINGLE_FILE = "config.json", "model.safetensors"
 PARAMS, CONSOLIDATED, TEKKEN = "params.json", "consolidated.safetensors", "tekken.json"  # Mistral's own
 GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where older models for images keep theirs
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"  # the newer place comes first
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 AWQ_CONFIG, GPTQ_CONFIG = "quant_config.json", "quantize_config.json"
@@ -27,6 +28,8 @@ SMALL_FILES = (
     "merges.txt",
     TEMPLATE,
     PROCESSOR_TEMPLATE,
+    PROCESSOR,
+    PREPROCESSOR,
     GENERATION,
     MODELOPT_CONFIG,
     AWQ_CONFIG,

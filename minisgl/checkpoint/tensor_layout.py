@@ -63,21 +63,31 @@ def expert_views(headers: Mapping[str, Header], block_rows: int) -> Iterator[tup
     """Name each expert's matrices in stacks of [experts, N, K], as if they were stored one by one.
 
     The gate's rows come before the up projection's. FP8 scales are stacked alike, one for `block_rows` rows.
+    Qwen3-VL's stacks are [experts, K, N] instead.
     """
     for stack, (_, shape) in headers.items():
         if len(shape) != 3 or not (match := _EXPERT_STACK.fullmatch(stack)):
             continue
         module, projections, scale = match[1], match[2].split("_"), match[3] or ""
-        size = shape[1] // len(projections)
+        transposed = _is_transposed(module, headers)
+        axis = 2 if transposed else 1
+        size = shape[axis] // len(projections)
         if scale and len(projections) > 1:
             _, values_shape = headers.get(stack.removesuffix(scale), ("", ()))
-            if values_shape[1:2] != (shape[1] * block_rows,) or shape[1] % 2:
+            if values_shape[axis : axis + 1] != (shape[axis] * block_rows,) or shape[axis] % 2:
                 continue  # a block would span the gate and the up projection, so neither has its scales
-        if size * len(projections) == shape[1]:
+        if size * len(projections) == shape[axis]:
             for expert in range(shape[0]):
                 for place, projection in enumerate(projections):
                     rows = range(place * size, (place + 1) * size)
-                    yield f"{module}.{expert}.{projection}_proj.weight{scale}", View(stack, expert, rows)
+                    view = View(stack, expert, rows, transposed)
+                    yield f"{module}.{expert}.{projection}_proj.weight{scale}", view
+
+
+def _is_transposed(module: str, headers: Mapping[str, Header]) -> bool:
+    """Whether a layer's two stacks are [experts, H, 2I] and [experts, I, H]. One alone may be square."""
+    gate_up, down = (headers.get(f"{module}.{name}_proj", ("", ()))[1] for name in ("gate_up", "down"))
+    return len(down) == 3 and gate_up[1:] == (down[2], 2 * down[1])
 
 
 def interleaved_expert_views(headers: Mapping[str, Header]) -> Iterator[tuple[str, View]]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from minisgl.core.errors import InternalError, PromptTooLongError, RequestError
-from minisgl.core.image_file import ImageFile
+from minisgl.core.images import ImageFile, PromptImage
 from minisgl.core.logprob import Logprob
 from minisgl.core.parser_settings import ParserSettings
 from minisgl.core.pooling import PoolingParams, Segments
@@ -92,6 +92,7 @@ class Request(Struct, tag=True):
     thinking_budget: ThinkingBudget | None = None
     client: int = 0  # for fair queueing: the first id of the HTTP request that it is part of
     segments: Segments | None = None  # for a pooling model
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 
 class Choices(Struct, tag=True):
@@ -130,6 +131,7 @@ class Admitted(Struct, tag=True):
     num_prompt_tokens: int
     params: SamplingParams
     parser_settings: ParserSettings = ParserSettings()
+    num_image_bytes: int = 0
 
 
 class Queued(Struct, tag=True):
@@ -138,6 +140,7 @@ class Queued(Struct, tag=True):
     id: int
     num_prompt_tokens: int
     prompt_ids: list[int] = []  # only if the client asked to see them
+    num_image_bytes: int = 0
 
 
 class Rejected(Struct, tag=True):

@@ -78,6 +78,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, array_like=True, tag="att
     values_from_keys: bool = False  # there is no V projection: values are the keys before their norm and rope
     kv_from: int | None = None  # the earlier layer whose cache this one reads, having no K or V of its own
     query_scaling: QueryScaling | None = None
+    bidirectional_images: bool = False  # an image's tokens also see the later tokens of that image
 
     @property
     def kv_projections(self) -> int:
@@ -166,6 +167,20 @@ class LayerSpec(Struct, frozen=True, array_like=True):
     norm_offset: float = 0.0  # added to the stored weights of its norms, those of queries and keys too
 
 
+class VisionSpec(Struct, frozen=True, kw_only=True):
+    """A vision tower, whose rows replace the embeddings of an image's placeholder tokens."""
+
+    model_type: str  # transformers' name, which chooses the tower and the image processor
+    config: dict[str, Any]  # config.json, for transformers to build the tower from
+    processor: dict[str, Any]  # the image processor's settings
+    token_id: int  # the placeholder
+    max_tokens: int  # of one `PromptImage`
+    patches_per_token: int  # how many of the tower's own tokens merge into one of the decoder's
+    rope_axes: tuple[int, ...] = ()  # M-RoPE: whether each frequency follows time (0), row (1) or column (2)
+    deepstack_layers: int = 0  # a further part of the tower's rows is added after each of so many layers
+    pad_id: int | None = None  # looked up in place of the placeholder, for per-layer inputs
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
@@ -187,6 +202,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
     interleaved_experts: bool = False  # the files stack experts as gpt-oss's do, where gate and up alternate
     pooling: PoolingSpec | None = None  # it is served for vectors or scores, and generates nothing
+    vision: VisionSpec | None = None
 
     def stored_name(self, name: str) -> str:
         """Translate one of our tensor names into the checkpoint's, but for a wrapper's prefix."""
@@ -197,6 +213,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, Experts) for layer in self.layers)
+
+    def sees_ahead(self, layer: int) -> bool:
+        """Whether an image's tokens attend to the later ones of that image, in this layer."""
+        return isinstance(mixer := self.layers[layer].mixer, AttentionSpec) and mixer.bidirectional_images
 
     @property
     def head_counts(self) -> list[tuple[int, int]]:

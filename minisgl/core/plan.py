@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from minisgl.core.cdiv import cdiv
+from minisgl.core.images import ImageLimits, ImageWork, PromptImage
 from minisgl.core.logprob import Logprob
 from minisgl.core.pooling import Segments
 from minisgl.core.sampling_params import SamplingParams
@@ -31,11 +32,17 @@ class Capacity(Struct, frozen=True):
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
     num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
     whole_prompts: bool = False  # no chunks and no cached prefixes; `max_prefill_tokens` holds any prompt
+    images: ImageLimits | None = None  # if there is a vision tower
 
     @property
     def pool_size(self) -> int:
         """How many pages there are. Each holds the KV of one cache group's layers."""
         return self.num_pages * len(self.windows)
+
+    @property
+    def min_chunk_tokens(self) -> int:
+        """How long a chunk may have to be, whatever the step's budget: a bidirectional image runs whole."""
+        return self.images.max_tokens if self.images and self.images.bidirectional else 1
 
 
 class WorkersReady(Struct, tag=True):
@@ -54,6 +61,7 @@ class Join(Struct):
     num_prompt_tokens: int
     history: list[int]  # prompt and output so far; sent only where a penalty needs them
     segments: Segments | None = None
+    images: tuple[PromptImage, ...] = ()  # all of the prompt's, cached or not, without their inputs
 
 
 class PageWrite(Struct, array_like=True):
@@ -111,6 +119,7 @@ class StepPlan(Struct, tag=True):
     awaits_masks: bool = False  # the worker samples only once this plan's `Masks` have come
     state_copies: list[tuple[int, int]] = []  # from block to block, in order, before the forward pass
     state_writes: list[StateWrite] = []
+    images: ImageWork | None = None
 
 
 class Masks(Struct, tag=True):

@@ -32,7 +32,6 @@ _NO_TEXT = NoEffect("a request's text is never logged")
 _LOG = NoEffect("see --log-level")
 _ONE_MACHINE = "the ranks find each other by themselves"
 _USE_RAY = "for several machines, start one server with --executor ray"
-_NO_IMAGES = Refusal("minisgl serves text only; leave it out")
 _NO_POOLING = "minisgl only generates text, and serves no embeddings or scores"
 _NO_LORA = Refusal("minisgl has no LoRA; merge the adapter into the weights")
 _NO_UPDATES = Refusal("minisgl can't update or release its weights while it runs")
@@ -132,6 +131,9 @@ _TABLE: Mapping[str, str | Rule] = {
     "--stream-interval": always(NoEffect("tokens are streamed as they come"), COUNT),
     "--api-server-count": always(NoEffect("one process serves HTTP; see --num-tokenizer"), COUNT),
     "--safetensors-load-strategy --model-loader-extra-config": always(NoEffect("there is one weight loader")),
+    "--enable-multimodal": switch(NoEffect("a model that reads images is served with them")),
+    "--mm-encoder-tp-mode": always(NoEffect("every rank has the whole vision tower")),
+    "--mm-processor-cache-gb --mm-processor-cache-type": always(NoEffect("that cache has a fixed size")),
     "--skip-server-warmup": switch(NoEffect("the workers always warm up")),
     "--disable-log-requests --enable-log-requests --log-requests": switch(_NO_TEXT, _NO_TEXT),
     "--disable-log-stats --disable-uvicorn-access-log": switch(_LOG),
@@ -164,10 +166,6 @@ _TABLE: Mapping[str, str | Rule] = {
         '["*"] *', "an allowed origin may send any", "an allowed origin may send any method and header"
     ),
     # Refused
-    "--limit-mm-per-prompt --mm-processor-kwargs": always(_NO_IMAGES),
-    "--allowed-media-domains --allowed-local-media-path --mm-encoder-tp-mode --mm-processor-cache-gb "
-    "--mm-processor-cache-type": always(_NO_IMAGES, WORDS),
-    "--language-model-only --enable-multimodal": switch(_NO_IMAGES),
     "--is-embedding": switch(Refusal(_NO_POOLING)),
     "--enable-lora": switch(_NO_LORA),
     "--lora-modules --lora-paths --max-loras --max-lora-rank": always(_NO_LORA, WORDS),

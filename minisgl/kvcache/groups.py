@@ -29,7 +29,7 @@ def peak_pages(window: int | None, num_tokens: int, capacity: Capacity) -> int:
     pages = cdiv(num_tokens, capacity.page_size)
     if window is None:
         return pages
-    span = window + capacity.max_mixed_step_tokens + _TOKENS_IN_FLIGHT
+    span = window + max(capacity.max_mixed_step_tokens, capacity.min_chunk_tokens) + _TOKENS_IN_FLIGHT
     return min(pages, cdiv(span, capacity.page_size) + 1)
 
 

@@ -12,8 +12,10 @@ from minisgl.layers.weights import Runtime
 class Rope(nn.Module):
     """Computes the cosines and sines of a step's positions, so that no table grows with the context."""
 
-    def __init__(self, spec: RopeSpec, runtime: Runtime) -> None:
+    def __init__(self, spec: RopeSpec, runtime: Runtime, axes: tuple[int, ...] = ()) -> None:
+        """`axes` is for M-RoPE, as in `VisionSpec.rope_axes`."""
         super().__init__()
+        self.axes = torch.tensor(axes, dtype=torch.int32, device=runtime.device) if axes else None
         exponents = torch.arange(0, spec.size, 2, dtype=torch.float32, device="cpu") / spec.size
         frequencies = 1 / spec.theta**exponents
         if scaling := spec.scaling:
@@ -24,9 +26,10 @@ class Rope(nn.Module):
         self.frequencies, self.kernels = frequencies.to(runtime.device), runtime.kernels
         self.scale = _yarn_scale(scaling) if isinstance(scaling, YarnScaling) else 1.0
 
-    def forward(self, positions: Tensor) -> Tensor:
-        """From [tokens] to [tokens, 2, rotary size / 2], in float32."""
-        return self.kernels.rope_table(positions, self.frequencies, self.scale)
+    def forward(self, positions: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """From [tokens] to [tokens, 2, rotary size / 2], in float32. M-RoPE adds an offset for each axis."""
+        axes = None if offsets is None else self.axes
+        return self.kernels.rope_table(positions, self.frequencies, self.scale, offsets, axes)
 
 
 def _interpolation_weights(spec: RopeSpec, frequencies: Tensor) -> Tensor:

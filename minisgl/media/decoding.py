@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
-from minisgl.core.image_file import ImageFile
+from minisgl.core.images import ImageFile
 from minisgl.media.limits import FORMATS, MAX_IMAGE_PIXELS, MAX_PROMPT_PIXELS
 
 _LOW_DETAIL_SIZE = (512, 512)  # as at OpenAI

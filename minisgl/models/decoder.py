@@ -18,6 +18,7 @@ from minisgl.layers.rope import Rope
 from minisgl.layers.vocabulary import Embedding, LMHead
 from minisgl.layers.weights import Runtime, weights_of
 from minisgl.models.sandwich_block import SandwichBlock
+from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -74,7 +75,7 @@ class Decoder(nn.Module):
         self.head = LMHead(HEAD, spec, runtime, self.embedding)
         # Layers with the same rope share its cosines and sines. One without a rope ignores the first.
         ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers if layer.mixer.rope))
-        self.ropes = [Rope(rope, runtime) for rope in ropes]
+        self.ropes = [Rope(rope, runtime, spec.vision.rope_axes if spec.vision else ()) for rope in ropes]
         self.rope_of_layer = [ropes.index(layer.mixer.rope or ropes[0]) for layer in spec.layers]
         # Bytes a token. The allocator reuses a freed tensor only for its own size, so module types add up.
         largest: dict[type, int] = {}
@@ -90,16 +91,19 @@ class Decoder(nn.Module):
         rope_positions: Tensor,
         views: Mapping[int, CacheView[Any]],
         kept: Tensor | None,
+        images: ImageInputs = NO_IMAGES,
     ) -> Normed:
         """Runs a step's tokens through all layers, and returns the states that `head` turns into logits.
 
         `embeddings` is [tokens, hidden_size], and is overwritten. `views` has each layer's cache. If `kept`
         is given, only the tokens at those indices get a state, which saves most of the last layer's work.
         """
-        cos_sins = [rope(rope_positions) for rope in self.ropes]
+        cos_sins = [rope(rope_positions, images.rope_offsets) for rope in self.ropes]
+        token_ids = images.splice(token_ids, embeddings)
         x, last = embeddings, len(self.blocks) - 1
         inputs = self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else ()
         for layer, (block, rope) in enumerate(zip(self.blocks, self.rope_of_layer, strict=True)):
             own = inputs[layer : layer + 1]  # empty in most models
             x = block(x, cos_sins[rope], views[layer], kept if layer == last else None, *own)
+            images.add_deepstack(x, layer)
         return self.norm(x)

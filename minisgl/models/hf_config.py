@@ -172,7 +172,7 @@ def layer_kinds(config: HFConfig, key: str, *known: str) -> list[str] | None:
 
 def rotary_fraction(config: HFConfig) -> float:
     """The fraction of a head's dimensions that rotate."""
-    return number_of(config | _rope_settings(config), "partial_rotary_factor", 1)
+    return number_of(config | rope_settings(config), "partial_rotary_factor", 1)
 
 
 def require_usual(config: HFConfig, **usual: Any) -> None:
@@ -207,7 +207,7 @@ def _value_of(config: HFConfig, key: str, default: Any, kind: Any, described: st
         raise StartupError(f"config.json: {key} must be {described}; got {config[key]!r}") from None
 
 
-def _rope_settings(config: HFConfig) -> dict[str, Any]:
+def rope_settings(config: HFConfig) -> dict[str, Any]:
     """transformers 5 nests all in `rope_parameters`. Model cards say to add `rope_scaling` beside it."""
     settings: dict[str, Any] = {}
     for name in ("rope_parameters", "rope_scaling"):
@@ -223,7 +223,7 @@ def _rope_settings(config: HFConfig) -> dict[str, Any]:
 
 
 def _theta_and_scaling(config: HFConfig) -> tuple[float, RopeScaling | None]:
-    rope = _rope_settings(config)
+    rope = rope_settings(config)
     theta, kind = number_of(config | rope, "rope_theta", 10000), rope.get("rope_type", "default")
     if kind not in _ROPE_TYPES:
         raise StartupError(f"config.json: unknown rope type {kind!r}; minisgl knows {', '.join(_ROPE_TYPES)}")

@@ -11,6 +11,7 @@ from minisgl.core.plan import NEWEST, NO_TOKEN, REJECTED, Capacity, Join, StepPl
 from minisgl.kvcache.cache import Hit, KVCache
 from minisgl.kvcache.hybrid_cache import HybridCache
 from minisgl.scheduler import quarantine
+from minisgl.scheduler.images import ImagePlanner, without_pixels
 from minisgl.scheduler.queue import WaitingQueue
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
 from minisgl.scheduler.shared_prefixes import find_shared_prefixes
@@ -41,7 +42,8 @@ class Scheduler:
         if length + (request.params.max_tokens != 0) > limit:
             return Rejected.of(request.id, PromptTooLongError.of(request.prompt_field, length, limit))
         self.waiting.append(Sequence(request, limit))
-        return Admitted(request.id, length, request.params, request.parser_settings)
+        image_bytes = sum(image.num_bytes for image in request.images)
+        return Admitted(request.id, length, request.params, request.parser_settings, image_bytes)
 
     def abort(self, request_id: int) -> TokenOutput | None:
         """Ends a request. Returns its last event, or None if it is unknown or has ended already."""
@@ -120,6 +122,7 @@ class Scheduler:
         self.cache = (HybridCache if self.capacity.num_states else KVCache)(
             self.capacity, self.reuse_prefixes
         )
+        self.images = self.capacity.images and ImagePlanner(self.capacity.images)
         self.free_slots = list(reversed(range(self.capacity.num_slots)))
         self._prefilling: dict[Lease, None] = {}  # those with prompt tokens left to plan, oldest first
 
@@ -134,6 +137,8 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         self.cache.flush()
+        if self.images:
+            self.images.cached.clear()
 
     # Decoding
 
@@ -204,12 +209,18 @@ class Scheduler:
             else self.capacity.max_prefill_tokens
         )
         oldest = next(iter(self._prefilling), None)
-        if oldest and oldest.num_tokens_to_prefill > budget > 1:
+        if (
+            oldest
+            and budget > 1
+            and (oldest.num_tokens_to_prefill > budget or oldest.sequence.request.images)
+        ):
             short = self._short_prompts(plan, oldest.num_tokens_to_prefill // 2)
             budget -= self._take_chunks(plan, short, budget // 2, chunks)
         under_way = [lease for lease in self._prefilling if lease not in chunks]
         newcomers = iter(lambda: self._admit(plan, self.waiting.first()), None)
         self._take_chunks(plan, itertools.chain(under_way, newcomers), budget, chunks)
+        if self.images:
+            self.images.end_step(plan)
 
         rows = sorted(chunks, key=lambda lease: lease.num_tokens_to_prefill > 0)  # those that sample go first
         for lease in rows:
@@ -238,19 +249,27 @@ class Scheduler:
     ) -> int:
         """Gives each prompt in turn as many tokens as the budget and the pool allow. Returns their sum."""
         left, num_walked = budget, 0
-        while left and num_walked <= _MAX_ADMITTED_TOKENS and (lease := next(leases, None)):
-            count = min(left, lease.num_tokens_to_prefill)
-            if self.capacity.whole_prompts and count < lease.num_tokens_to_prefill:
+        while left > 0 and num_walked <= _MAX_ADMITTED_TOKENS and (lease := next(leases, None)):
+            if self.capacity.whole_prompts and left < lease.num_tokens_to_prefill:
                 break
-            while count and not self.cache.allocate(lease.allocation, lease.num_planned_tokens + count):
-                count //= 2
-            if count:
+            if count := self._reserve(lease, min(left, lease.num_tokens_to_prefill)):
                 self._advance(plan, lease, count)
                 chunks[lease], left = count, left - count
             if not lease.num_tokens_to_prefill:
                 del self._prefilling[lease]
             num_walked += len(lease.sequence.tokens)
         return budget - left
+
+    def _reserve(self, lease: Lease, count: int) -> int:
+        """Takes the pages and images for a chunk of about `count` tokens, or for less. Returns its length."""
+        images = self.images if lease.sequence.request.images else None
+        is_oldest = lease is next(iter(self._prefilling))
+        count = images.fit(lease, count, is_oldest) if images else count
+        while count and not self.cache.allocate(lease.allocation, lease.num_planned_tokens + count):
+            count = images.fit(lease, count // 2, is_oldest, may_grow=False) if images else count // 2
+        if images:
+            images.take(lease, count, is_oldest)
+        return count
 
     def _admit(self, plan: StepPlan, sequence: Sequence | None) -> Lease | None:
         """Gives a waiting sequence a slot and its cached prefix, if the pool has room for the rest."""
@@ -259,6 +278,7 @@ class Scheduler:
             not sequence
             or not quarantine.may_join(sequence, youngest)
             or not self._fits(sequence.num_pages_needed)
+            or (sequence.request.images and self.images and self.images.is_full)
         ):
             return None
         if not (hit := self._match(sequence)).is_ready:
@@ -268,8 +288,8 @@ class Scheduler:
                 sequence.num_pages_needed = hit.num_pages_needed
             return None
 
-        request = sequence.request
-        tokens = sequence.tokens = list(sequence.tokens)
+        sequence.unshare()
+        request, tokens = sequence.request, sequence.tokens
         sequence.num_pages_needed = sequence.num_uncached_tokens = 0
         lease = Lease(sequence, self.free_slots.pop(), self.cache.claim(hit), hit.num_tokens)
         self.waiting.started(sequence)
@@ -282,13 +302,13 @@ class Scheduler:
             self.totals.cached_tokens += hit.num_tokens
         history = list(tokens) if request.params.has_penalties else []
         sampling = request.params, request.noise_key, request.stop_ids, len(request.prompt), history
-        plan.joins.append(Join(lease.slot, *sampling, segments=request.segments))
+        plan.joins.append(Join(lease.slot, *sampling, request.segments, without_pixels(request.images)))
         return lease
 
     def _match(self, sequence: Sequence) -> Hit:
         # The cache holds no logits, so the last token is always computed, and so is a prompt to be scored.
         reusable = 0 if sequence.wants_prompt_scored else len(sequence.tokens) - 1
-        return self.cache.match(sequence.request.cache_salt, sequence.tokens, reusable)
+        return self.cache.match(sequence.request.cache_salt, sequence.keys, reusable)
 
     def _fits(self, num_pages: int) -> bool:
         """Whether a slot is free, and `num_pages` beyond those that running sequences will soon take."""
@@ -317,7 +337,7 @@ class Scheduler:
         """Plans `count` more tokens, for which the lease has pages."""
         row = range(lease.num_planned_tokens, lease.num_planned_tokens + count)
         lease.num_planned_tokens = row.stop
-        self.cache.advance(plan, lease.allocation, lease.slot, lease.sequence.tokens, row)
+        self.cache.advance(plan, lease.allocation, lease.slot, lease.sequence.keys, row)
 
     def _trim(self, lease: Lease) -> None:
         """Frees pages behind the sliding windows, as of the last confirmed token: drafts may roll back."""
@@ -348,7 +368,7 @@ class Scheduler:
 
     def _release(self, lease: Lease) -> None:
         """The one way out of a slot, for finish, abort and preemption. Late results are dropped."""
-        self.cache.release(lease.allocation, lease.sequence.tokens, lease.num_planned_tokens)
+        self.cache.release(lease.allocation, lease.sequence.keys, lease.num_planned_tokens)
         self.free_slots.append(lease.slot)
         self.waiting.stopped(lease.sequence)
         del self.running[lease.sequence.request.id]

@@ -15,6 +15,7 @@ class Sequence:
     def __init__(self, request: Request, max_seq_len: int) -> None:
         self.request = request
         self.tokens = request.prompt  # and then the output. Choices share the list until they first run
+        self.keys = _cache_keys(request)  # what the prefix cache knows it by. Without images, that same list
         most = request.params.max_tokens
         self.max_len = max_seq_len if most is None else min(max_seq_len, len(request.prompt) + most)
         self.wants_prompt_scored = request.params.prompt_logprobs is not None  # until its first output
@@ -23,12 +24,27 @@ class Sequence:
         self.num_pages_needed = self.num_uncached_tokens = 0
         self.num_crashes = self.length_at_crash = 0  # see quarantine.py
 
+    def unshare(self) -> None:
+        """Copies the prompt, which the other choices hold too, so that it can grow."""
+        self.tokens = list(self.tokens)
+        self.keys = self.keys if self.request.images else self.tokens
+
     def append(self, token: int) -> FinishReason | None:
         """Adds an output token. Returns the finish reason, if it is the last."""
         self.tokens.append(token)
+        if self.keys is not self.tokens:
+            self.keys.append(token)
         if token in self.request.stop_ids:
             return "stop"
         return "length" if len(self.tokens) == self.max_len else None
+
+
+def _cache_keys(request: Request) -> list[int]:
+    """The prompt, with each image's whole digest as a negative number in place of its first token."""
+    keys = list(request.prompt) if request.images else request.prompt
+    for image in request.images:
+        keys[image.start] = ~int.from_bytes(image.digest)
+    return keys
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

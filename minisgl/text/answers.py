@@ -24,7 +24,7 @@ def answer(query: Query, encoder: Encoder) -> Answer:
 def _tokenize(submission: Submission, encoder: Encoder) -> list[int]:
     if submission.prompt == "":  # it can't be run, but it can be counted
         return encoder.tokenizer.encode("", add_special_tokens=submission.add_special_tokens is not False)
-    return encoder.tokenize(submission, max(_ALWAYS_COUNTED_TOKENS, encoder.context))[1]
+    return encoder.tokenize(submission, max(_ALWAYS_COUNTED_TOKENS, encoder.context)).ids
 
 
 def _detokenize(question: Detokenize, encoder: Encoder) -> str:

@@ -1,17 +1,19 @@
 """Turns a client's submission into scheduler requests: chat template, tokenization, limits and grammar."""
 
 import dataclasses
+import functools
 import hashlib
 import secrets
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from transformers import PreTrainedTokenizerBase
 
 from minisgl.config import Config
-from minisgl.core import RequestError
+from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import PromptTooLongError, one_line
+from minisgl.core.images import PromptImage
 from minisgl.core.messages import Chat, Request, Submission, Vocabulary
 from minisgl.core.model_spec import Checkpoint
 from minisgl.text.grammars.schemas import check_offer
@@ -31,6 +33,12 @@ _ALWAYS_TOKENIZED_CHARACTERS = 200_000
 _PIECE_CHARACTERS = 2**15
 
 
+class Tokenized(NamedTuple):
+    text: str | list[int]  # the prompt as rendered, or as given
+    ids: list[int]
+    images: tuple[PromptImage, ...] = ()
+
+
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Config, checkpoint: Checkpoint) -> None:
         self.tokenizer, self.config = tokenizer, config
@@ -45,6 +53,13 @@ class Encoder:
         self.plain_text: PlainUserText | None = None
         if config.plain_user_text and isinstance(self.template, ChatTemplate):  # tekken does so by itself
             self.plain_text = PlainUserText(tokenizer, f"{self.template.source}{self.template.tool_source}")
+        self.images = None
+        if vision := checkpoint.spec.vision:
+            from minisgl.text.prompt_images import PromptImages  # its imports take half a second
+
+            if self.harmony or not isinstance(self.template, ChatTemplate):
+                raise StartupError("images need a Jinja chat template; see --language-model-only")
+            self.images = PromptImages(vision, self.template)
         self.context = config.max_seq_len_override or checkpoint.spec.max_positions
         self.vocab_size = checkpoint.spec.vocab_size
         token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=self.vocab_size)]
@@ -57,7 +72,7 @@ class Encoder:
         """Validate and tokenize a submission, and return a request for each choice. Raises RequestError."""
         params, field = params_under_flags(submission, self.config), submission.prompt_field
         context = submission.max_seq_len or self.context
-        text, prompt = self.tokenize(submission, context)
+        text, prompt, images = self.tokenize(submission, context)
         # Without `max_seq_len` a single one is left to the scheduler, which knows the context for certain.
         is_ours_to_check = submission.max_seq_len or len(submission.ids) > 1
         if is_ours_to_check and len(prompt) + (params.max_tokens != 0) > context:
@@ -90,12 +105,13 @@ class Encoder:
                 settings,
                 budget,
                 submission.client,
+                images=images,
             )
             for choice, request_id in enumerate(submission.ids)
         ]
 
-    def tokenize(self, submission: Submission, limit: int) -> tuple[str | list[int], list[int]]:
-        """Return the rendered prompt and its token ids. Raises RequestError, as for text far over `limit`."""
+    def tokenize(self, submission: Submission, limit: int) -> Tokenized:
+        """Render and tokenize a prompt. Raises RequestError, as for text far over `limit`."""
         given, field = submission.prompt, submission.prompt_field
         if isinstance(given, Chat) and given.tools:
             check_offer(given.tools)
@@ -103,10 +119,13 @@ class Encoder:
             self._check_characters(len(str(given)), limit, field)
             self._check_tokens("\n".join(_contents(given)), limit, field)
         text = self._render(given, field) if isinstance(given, Chat) else given
+        if self.images and isinstance(given, Chat) and given.images:
+            encode = functools.partial(self._token_ids, submission=submission, limit=limit)
+            return Tokenized(text, *self.images.tokenize(str(text), given.images, encode, limit, field))
         prompt = text if isinstance(text, list) else self._token_ids(text, submission, limit)
         if not prompt:
             raise RequestError(f"{field} is empty: it must give at least one token", field)
-        return text, prompt
+        return Tokenized(text, prompt)
 
     def vocabulary(self) -> Vocabulary:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
@@ -122,8 +141,13 @@ class Encoder:
     def _render(self, chat: Chat, field: str) -> str | list[int]:
         try:
             chat = self.plain_text.mark(chat) if self.plain_text else chat
+            chat = with_default_kwargs(chat, self.config)
             with render_time_limit(len(chat.messages)):
-                return (self.harmony or self.template).render(with_default_kwargs(chat, self.config))
+                if chat.images and self.images and isinstance(self.template, ChatTemplate):
+                    return self.template.render(
+                        chat, functools.partial(self.images.for_template, files=chat.images)
+                    )
+                return (self.harmony or self.template).render(chat)
         except RequestError as error:  # not every protocol calls them messages
             raise RequestError(str(error), field if error.param == "messages" else error.param) from None
 

@@ -134,7 +134,7 @@ def handle_events(
     """Sends one step's events on as text."""
     converted, aborts = detokenizer.convert(events)
     outgoing = [
-        Queued(one.id, one.num_prompt_tokens, one.parser_settings.prompt_ids)
+        Queued(one.id, one.num_prompt_tokens, one.parser_settings.prompt_ids, one.num_image_bytes)
         if isinstance(one, Admitted)
         else one
         for one in converted

@@ -10,6 +10,7 @@ from minisgl.kvcache.groups import CacheGroup
 from minisgl.layers.mixers.mixer import CacheView
 from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Decoder
+from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.states import StateCache
@@ -44,6 +45,7 @@ class ForwardPass:
         self.plans_on_device = all(backend.plans_on_device for backend in backends)
         self.recurrent = recurrent
         self.logits = logits  # one buffer for all steps, so that CUDA graphs don't each keep their own
+        self.images: ImageInputs = NO_IMAGES  # of the step that was loaded last
 
     def forward(self, step: Step) -> None:
         self.project(self.states(step, step.device.sampled_tokens if step.size.prefills else None))
@@ -67,7 +69,9 @@ class ForwardPass:
         if self.recurrent:
             plan = self.recurrent.plan(size, step.device)
             views |= dict.fromkeys(self.recurrent.layers, CacheView(kv_indices, positions, plan))
-        return self.model(token_ids, self.model.embedding.embed(token_ids), positions, views, kept)
+        return self.model(
+            token_ids, self.model.embedding.embed(token_ids), positions, views, kept, self.images
+        )
 
     def prepare_graph(self, step: Step) -> None:
         """Builds the attention metadata before a graph's replay, if a backend does that on the host."""
@@ -77,10 +81,11 @@ class ForwardPass:
 
     def _rows(self, step: Step, group: int) -> Rows:
         """All the step's rows, with one cache group's page table."""
-        host, device, (window, _, table, _) = step.host, step.device, self.groups[group]
+        host, device, (window, layers, table, _) = step.host, step.device, self.groups[group]
         paged = PagedRows(self.tables.page_tables[table], device.slots, device.lengths, device.starts)
         shared = None
         if step.size.shares_prefixes:
             shared = SharedPrefixes(device.shared_lengths, device.shared_members, device.shared_starts)
         page_size = self.tables.page_size
-        return Rows(paged, host.lengths, host.starts, page_size, window, group, step.in_graph, shared)
+        ahead = self.images.lookahead if self.model.spec.sees_ahead(layers[0]) else None
+        return Rows(paged, host.lengths, host.starts, page_size, window, group, step.in_graph, shared, ahead)

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from msgspec.structs import replace
@@ -24,6 +24,9 @@ from minisgl.models.decoder import Decoder
 from minisgl.worker.kv_layout import KVLayout
 from minisgl.worker.sizes import fixed_parts
 from minisgl.worker.states import block_bytes, count_blocks, slots_for
+
+if TYPE_CHECKING:
+    from minisgl.worker.images import ImagePlan
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +106,7 @@ def plan_memory(
     budget: Budget,
     models: list[Decoder],
     layouts: list[KVLayout],
+    images: "ImagePlan | None" = None,
 ) -> MemoryPlan:
     """Size the KV cache to what the weights and buffers leave. All ranks arrive at the same capacity.
 
@@ -128,13 +132,16 @@ def plan_memory(
     capacity = Capacity(
         most_pages, page_size, slots, 0, prefill_tokens, mixed_tokens, draft_tokens, windows=windows
     )
+    if images:  # a CPU takes seconds for one, so it encodes no more in a step
+        capacity = replace(capacity, images=images.limits(mixed_tokens if on_gpu else 0))
+    for_images = images.parts(capacity) if images else {}
     # Size the page tables for the longest sequence that would fit if all memory were KV cache.
     capacity = replace(capacity, max_seq_len=longest_sequence(capacity, context))
     if block_size := block_bytes(models[0].mixers):
 
         def room_beside(count: int) -> int:
             fewer = replace(capacity, num_slots=count)
-            fixed = fixed_parts(models, runtime, backends, fewer, min(graph_rows, count))
+            fixed = fixed_parts(models, runtime, backends, fewer, min(graph_rows, count)) | for_images
             return _room_for_states(config, budget, sum(fixed.values()), token_bytes)
 
         states = runtime.group.all_reduce_min(
@@ -142,7 +149,7 @@ def plan_memory(
         )
         capacity = replace(capacity, num_states=states, num_slots=min(slots, slots_for(states)))
         graph_rows = min(graph_rows, capacity.num_slots)
-    parts = fixed_parts(models, runtime, backends, capacity, graph_rows)
+    parts = fixed_parts(models, runtime, backends, capacity, graph_rows) | for_images
     fixed_bytes = sum(parts.values())
 
     # One extra page is allocated beyond `num_pages`, for the rows that pad a CUDA graph.
@@ -217,6 +224,8 @@ def _refuse(
     else:
         enough = [n for n in spec.rank_counts if weights * config.tensor_parallel_size / n < 0.9 * room]
         advice = f"--tp {enough[0]} would hold the weights" if enough and budget.on_gpu else "see --dtype"
+    if "tower" in parts:
+        advice += f" (--language-model-only frees {(parts['tower'] + parts['images']) / GIB:.2f} GiB)"
     if config.dry_run and not budget.on_gpu:
         advice += ". That is this machine's memory; --gpu-memory-gib plans for a GPU"
     share = f" x --memory-ratio {config.memory_ratio}" if uses_ratio else ""

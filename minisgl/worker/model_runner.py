@@ -26,6 +26,11 @@ class ModelRunner:
             load_weights(model, files)
         else:
             fill_at_random(model, runtime.device)
+        self.images = None
+        if spec.vision:
+            from minisgl.worker.images import ImageRunner  # transformers' models take seconds to import
+
+            self.images = ImageRunner(spec.vision, runtime, files, capacity)
         torch.cuda.empty_cache()  # frees the temporaries of quantising
         kv.allocate(model.mixers, capacity, runtime.device)
         self.recurrent = StateCache(model.mixers, capacity, runtime.device) if capacity.num_states else None
@@ -35,6 +40,8 @@ class ModelRunner:
 
     def capture(self, capacity: Capacity, max_rows: int) -> None:
         spec, _, runtime, backends, _ = self.setup
+        if self.images:
+            self.forward_pass.images = self.images.of_text
         capturable = all(backend.works_in_graphs for backend in backends)
         capturable &= runtime.kernels.fused_moe or not spec.has_experts
         sizes = graph_sizes(capacity, max_rows if capturable else 0, self.forward_pass.plans_on_device)
@@ -47,7 +54,13 @@ class ModelRunner:
         size = StepSize.of(plan)
         if self.recurrent:
             self.recurrent.prepare(plan)
-        eager = plan.scored or (size.prefills and any(one.prefers_eager(plan) for one in self.setup.backends))
+        if self.images:
+            self.forward_pass.images = self.images.prepare(plan)
+        eager = (
+            plan.scored
+            or plan.images
+            or (size.prefills and any(one.prefers_eager(plan) for one in self.setup.backends))
+        )
         if graph := None if eager else self.graphs.find(size):
             return graph.load(plan), graph
         host = lay_out(plan, size, self.forward_pass.tables.spare_slot)

@@ -66,5 +66,9 @@ def plan_models(
         of_groups = [shape for one in kv.groups if (shape := shapes[one.layers[0]])]
         setups.append(ModelSetup(spec, files, runtime, choose_mixer_backends(config, of_groups), kv))
     runtime, backends = setups[0].runtime, [setup.backends for setup in setups]
-    budget = measure_budget(config, runtime)
-    return setups, plan_memory(config, runtime, backends, budget, weightless, [setup.kv for setup in setups])
+    budget, layouts, images = measure_budget(config, runtime), [setup.kv for setup in setups], None
+    if setups[0].spec.vision:
+        from minisgl.worker.images import ImagePlan  # transformers' models take seconds to import
+
+        images = ImagePlan(setups[0].spec, runtime, setups[0].files)
+    return setups, plan_memory(config, runtime, backends, budget, weightless, layouts, images)

@@ -48,6 +48,7 @@ def fixed_parts(
         if isinstance(layer, Linear)
     )
     graphs = per_token * max(graph_rows, capacity.max_mixed_step_tokens) + gathered + workspace
+    step_tokens = capacity.max_prefill_tokens + capacity.min_chunk_tokens - 1 + capacity.num_slots
     return {
         "weights": weight_bytes(model),
         **({"draft": weight_bytes(drafts[0])} if drafts else {}),
@@ -56,7 +57,7 @@ def fixed_parts(
         # Pages, logits, and the penalties' token counts.
         "tables": 4 * len(capacity.windows) * capacity.num_slots * cdiv(context, capacity.page_size)
         + 2 * logits,
-        "activations": per_token * (capacity.max_prefill_tokens + capacity.num_slots) + gathered + logprobs,
+        "activations": per_token * step_tokens + gathered + logprobs,
         "graphs": graphs if graph_rows else 0,
         "workspaces": scratch + workspace + (_WORKSPACE_BYTES if on_gpu else 0),
     }

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from minisgl.attention import long_prompts
 from minisgl.core import SamplingParams
+from minisgl.core.images import ImageWork, PromptImage, Splice
 from minisgl.core.plan import NEWEST, Capacity, Join, ScoredChunk, SharedPrefix, StepPlan
 
 
@@ -38,6 +39,15 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
         yield _step(rows, [], plain)
         yield replace(_step(rows, [], plain), shared_prefixes=[SharedPrefix(0, [0])])
         yield _step(0, [min(count, longest)], plain)
+
+
+def image_plans(capacity: Capacity, image: PromptImage) -> list[StepPlan]:
+    """A step that encodes an image, and computes as much of it as a chunk can."""
+    count = min(
+        image.length, capacity.max_seq_len, max(capacity.max_prefill_tokens, capacity.min_chunk_tokens)
+    )
+    work = ImageWork([], [image], [Splice(image.digest, 0, 0, 0, count)])
+    return [replace(_step(0, [count], SamplingParams()), images=work)]
 
 
 def _step(num_decodes: int, prompt_counts: list[int], params: SamplingParams) -> StepPlan:

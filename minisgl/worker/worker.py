@@ -27,7 +27,7 @@ from minisgl.worker.model_setup import plan_models
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
-from minisgl.worker.warm_up import warm_up_plans
+from minisgl.worker.warm_up import image_plans, warm_up_plans
 
 logger = logging.getLogger(__name__)
 
@@ -178,6 +178,8 @@ class Worker:
         """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
         capacity, graph_rows = self.capacity, self.memory.max_graph_rows
         plans = list(warm_up_plans(capacity)) if self.device.type == "cuda" else []
+        if plans and self.runner.images:
+            plans += image_plans(capacity, self.runner.images.largest_image())
         for plan in progress(plans, "Compiling kernels") if plans else ():
             if self.draft:
                 self.draft.forward(*self.draft.load(plan))

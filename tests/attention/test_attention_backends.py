@@ -147,6 +147,16 @@ def test_a_mixed_step_against_stand_ins_for_flash_attn(
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("name", ["fa", "fi", "trtllm"])
+def test_triton_takes_the_prompts_of_a_step_with_bidirectional_images(machine, monkeypatch, name):
+    machine(10, flashinfer=types.SimpleNamespace())
+    monkeypatch.setattr(flashinfer_backend, "require_flashinfer", Mock())
+    monkeypatch.setattr(flashinfer_backend, "card_of", lambda _: Card(132, True, True))
+    paged, lookahead = scattered_rows([4096], [4096], 16)[0], torch.zeros(4096)
+    attend = choose(name).plan(Rows(paged, [4096], [0, 4096], 16, lookahead=lookahead), 0, 1)
+    assert attend.func is SHAPE.kernels.prefill_attention and attend.keywords["lookahead"] is lookahead
+
+
 def test_a_flash_attn_whose_decode_cannot_be_captured_does_only_prefill(machine, monkeypatch):
     monkeypatch.setattr(Version2, "__version__", "2.8.4")
     machine(8, flash_attn=Version2)

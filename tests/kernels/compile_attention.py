@@ -1,4 +1,4 @@
-"""Compiles the attention kernels, at the largest heads and with sinks, for a GPU that need not be here.
+"""Compiles the attention kernels, with the largest heads, sinks and images, for a GPU that need not be here.
 
 `python -m tests.kernels.compile_attention CAPABILITY` prints a line of JSON with a summary of each kernel.
 """
@@ -41,6 +41,13 @@ def call_attention(heads, kv_heads, dim, window, has_sinks, cache_dtype):
     choose_kernels(triton=True, invariant=True).prefill_attention(*given, **options)
 
 
+def call_bidirectional(dim, window, cache_dtype):
+    queries, cache = torch.empty(512, 8, dim), torch.empty(64, 16, 4, dim, dtype=cache_dtype)
+    given = queries, cache, cache, queries, PagedRows(*ints((1, 256), 1, 1, 2)), window
+    for invariant in (False, True):
+        choose_kernels(triton=True, invariant=invariant).prefill_attention(*given, lookahead=ints(512)[0])
+
+
 def main(capability):
     compiled = compile_only(capability)
     torch.set_default_device("meta")
@@ -48,6 +55,8 @@ def main(capability):
     cache_dtypes = (torch.bfloat16, FP8) if capability >= 89 else (torch.bfloat16,)
     for shape, cache_dtype in itertools.product(SHAPES, cache_dtypes):
         call_attention(*shape, cache_dtype)
+    for dim, window, cache_dtype in itertools.product((128, 256), (None, 1024), cache_dtypes):
+        call_bidirectional(dim, window, cache_dtype)
     print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 
 

@@ -31,6 +31,17 @@ def test_rope_table_is_exact_at_far_positions():
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
+def test_rope_table_shifts_each_frequency_along_its_axis():
+    positions = torch.tensor([0, 9, 40_000], dtype=torch.int32)
+    offsets = torch.tensor([[0, 0, 0], [-5, -4, -3], [-900, -2, -77], [1, 1, 1]], dtype=torch.int32)
+    frequencies, axes = 1e6 ** -torch.linspace(0, 1, 40), torch.arange(40, dtype=torch.int32) % 3
+    for table in twins(rope_table):
+        actual = table(positions, frequencies, 1.2, offsets, axes)
+        for axis in range(3):
+            expected = rope_table(positions + offsets[:3, axis], frequencies, 1.2)
+            torch.testing.assert_close(actual[..., axis::3], expected[..., axis::3], atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 8, 128), (2, 1, 80)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotate_and_cache(dtype, heads, kv_heads, dim, normed):

@@ -22,11 +22,13 @@ def prefill_attention(
     window: int | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    lookahead: Tensor | None = None,
 ) -> None:
     """Write the attention output of every token of `rows` to `out`.
 
     `scale` multiplies the scores, and is head_dim ** -0.5 by default. `sinks`, [heads], are scores that join
-    each head's softmax unscaled, and have no value.
+    each head's softmax unscaled, and have no value. `lookahead`, [tokens], is how many later tokens of its
+    row each token sees too, whatever the window: the rest of its image, where images are bidirectional.
     """
     starts, sinks = rows.starts.tolist(), None if sinks is None else sinks[:, None]
     for row, length in enumerate(rows.lengths.tolist()):
@@ -37,9 +39,11 @@ def prefill_attention(
         k, v = (read_kv(cache, kv_indices, queries.dtype).transpose(0, 1)[None] for cache in (keys, values))
         for first in range(starts[row], starts[row + 1], _QUERY_BLOCK):
             last = min(first + _QUERY_BLOCK, starts[row + 1])
-            seen = slice(max(0, first + shift - window + 1) if window else 0, last + shift)
+            ahead = 0 if lookahead is None else lookahead[first:last, None]
+            end = last + shift + (0 if isinstance(ahead, int) else int(ahead.max()))
+            seen = slice(max(0, first + shift - window + 1) if window else 0, end)
             distance = positions[first + shift : last + shift, None] - positions[seen]
-            visible = (distance >= 0) & (distance < (window or length))
+            visible = (distance >= -ahead) & (distance < (window or length))
             q = queries[first:last].transpose(0, 1)[None]
             attended = attend_with_sinks(q, k[:, :, seen], v[:, :, seen], visible, scale, sinks)
             out[first:last] = attended[0].transpose(0, 1)
@@ -54,6 +58,7 @@ def invariant_prefill_attention(
     window: int | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    lookahead: Tensor | None = None,
 ) -> None:
     """The batch-invariant form: a token has the same bits however the step is batched or the prompt chunked.
 
@@ -67,7 +72,8 @@ def invariant_prefill_attention(
         k, v = (read_kv(cache, kv_indices, queries.dtype).transpose(0, 1)[None] for cache in (keys, values))
         for token in range(starts[row], starts[row + 1]):
             end = length - (starts[row + 1] - 1 - token)
-            seen = slice(max(0, end - window) if window else 0, end)
+            ahead = 0 if lookahead is None else int(lookahead[token])
+            seen = slice(max(0, end - window) if window else 0, end + ahead)
             attended = attend_with_sinks(
                 grouped[token, None].clone(), k[:, :, seen], v[:, :, seen], None, scale, sinks
             )

@@ -18,13 +18,14 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.pdl_triton import wait_for_inputs
 
 
-@triton.jit(do_not_specialize=("num_rows", *ROW_ARGUMENTS))
+@triton.jit(do_not_specialize=("num_rows", "lookahead", *ROW_ARGUMENTS))
 def _prefill(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    lookahead: tl.tensor,
     page_table: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -68,6 +69,10 @@ def _prefill(
     q_positions = length - count + pairs // GROUP
     first_position = length - count + first_pair // GROUP
     end = tl.minimum(length, length - count + (first_pair + BLOCK_QUERIES - 1) // GROUP + 1)
+    last_seen = None
+    if lookahead is not None:  # decided at compile time, like the sinks
+        last_seen = q_positions + tl.load(lookahead + start + pairs // GROUP, pairs < count * GROUP, other=0)
+        end = tl.minimum(length, tl.max(last_seen) + 1)
     pages = page_table + tl.load(slots + row).to(tl.int64) * table_width
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     softmax = start_softmax(q, VALUE_SPLITS)
@@ -112,6 +117,7 @@ def _prefill(
         SCALE,
         BLOCK_KEYS,
         True,
+        last_seen,
     )
     if VALUE_SPLITS > 1:
         dims, inside = first_dim + tl.arange(0, acc.shape[1])[None, :], (pairs < count * GROUP)[:, None]
@@ -127,6 +133,7 @@ def _launch(
     window: int | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    lookahead: Tensor | None = None,
     *,
     invariant: bool,
 ) -> None:
@@ -136,10 +143,12 @@ def _launch(
         # A huge window selects the single masked loop, whose key tiles start at fixed positions.
         # With one tiling for all batches, that fixes the order of summation.
         window = window or 2**30
-    tiling = prefill_tiling(tokens * heads, dim, queries.element_size(), keys.element_size(), card, invariant)
+    # Steps with images are large. They all take the largest step's tiling, so that one warms up the rest.
+    pairs = tokens * heads if lookahead is None else 2**30
+    tiling = prefill_tiling(pairs, dim, queries.element_size(), keys.element_size(), card, invariant)
     num_tiles = tokens * constants["GROUP"] // tiling.queries + num_rows
     _prefill[(num_tiles * constants["KV_HEADS"] * tiling.value_splits,)](
-        *(queries, keys, values, out, sinks, *rows, num_rows, rows.page_table.stride(0), window),
+        *(queries, keys, values, out, sinks, lookahead, *rows, num_rows, rows.page_table.stride(0), window),
         **constants,
         BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys,

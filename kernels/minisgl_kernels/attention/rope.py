@@ -7,9 +7,20 @@ from minisgl_kernels.elementwise.norm import rms_norm
 from minisgl_kernels.gemm.quantised import saturate
 
 
-def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """Return the cosine and sine of each position's angles, times `scale`: [tokens, 2, rotary size / 2]."""
-    angles = positions[:, None] * frequencies
+def rope_table(
+    positions: Tensor,
+    frequencies: Tensor,
+    scale: float,
+    offsets: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    """Return the cosine and sine of each position's angles, times `scale`: [tokens, 2, rotary size / 2].
+
+    For M-RoPE, `offsets` is [at least tokens, 3] and `axes` is [rotary size / 2], both int32. Frequency f of
+    token t then takes the position `positions[t] + offsets[t, axes[f]]`.
+    """
+    shifts = 0 if offsets is None else offsets[: len(positions), axes]
+    angles = (positions[:, None] + shifts) * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
 
 

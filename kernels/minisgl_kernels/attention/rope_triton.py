@@ -12,6 +12,8 @@ from minisgl_kernels.pdl_triton import wait_for_inputs
 def _rope_table(
     positions: tl.tensor,
     frequencies: tl.tensor,
+    offsets: tl.tensor,
+    axes: tl.tensor,
     out: tl.tensor,
     scale: tl.constexpr,
     HALF: tl.constexpr,
@@ -19,16 +21,27 @@ def _rope_table(
 ) -> None:
     token = tl.program_id(0)
     pairs = tl.arange(0, BLOCK)
-    angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF)
+    position = tl.load(positions + token)
+    if offsets is not None:
+        position = position + tl.load(offsets + 3 * token + tl.load(axes + pairs, pairs < HALF, other=0))
+    angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF)
     tl.store(out + token * 2 * HALF + pairs, tl.cos(angles) * scale, pairs < HALF)
     tl.store(out + token * 2 * HALF + HALF + pairs, tl.sin(angles) * scale, pairs < HALF)
 
 
-def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+def rope_table(
+    positions: Tensor,
+    frequencies: Tensor,
+    scale: float,
+    offsets: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
     half = len(frequencies)
     out = frequencies.new_empty(len(positions), 2, half)
     block = triton.next_power_of_2(half)
-    _rope_table[(len(positions),)](positions, frequencies, out, scale, half, block, num_warps=2)
+    _rope_table[(len(positions),)](
+        positions, frequencies, offsets, axes, out, scale, half, block, num_warps=2
+    )
     return out
 
 

@@ -88,10 +88,12 @@ def attend(
     SCALE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    last_seen: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Update the online softmax state with the keys from `begin` up to `end`. Exponentials are in base 2.
 
     If the state is narrower than `q`, it sums only that many of the values' dimensions, from `values` on.
+    A query sees keys up to its own position, or up to its entry of `last_seen` if that is given.
     """
     acc, best, total = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -126,7 +128,7 @@ def attend(
         if FP8:
             scores = tl.dot(odd_q, _widen(k, 1).to(q.dtype), scores, input_precision="ieee")
         if MASKED:
-            visible = positions[None, :] <= q_positions[:, None]
+            visible = positions[None, :] <= (q_positions if last_seen is None else last_seen)[:, None]
             if WINDOW is not None:
                 visible &= positions[None, :] > q_positions[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))

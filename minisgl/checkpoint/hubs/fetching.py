@@ -14,6 +14,8 @@ from minisgl.checkpoint.folder import (
     GPTQ_CONFIG,
     MODELOPT_CONFIG,
     PARAMS,
+    PREPROCESSOR,
+    PROCESSOR,
     SMALL_FILES,
     TEKKEN,
     TEMPLATE,
@@ -93,7 +95,8 @@ def fetch_model(config: Config, check: Callable[[Path, Config], object]) -> Path
 
 def fetch_config(config: Config) -> Path:
     """Returns the model's cached folder, with the files that describe its architecture and quantisation."""
-    source, names = source_of(config), [CONFIG, PARAMS, MODELOPT_CONFIG, AWQ_CONFIG, GPTQ_CONFIG]
+    source = source_of(config)
+    names = [CONFIG, PARAMS, MODELOPT_CONFIG, AWQ_CONFIG, GPTQ_CONFIG, PROCESSOR, PREPROCESSOR]
     cached = source.cached_folder()
     if not cached or not config_file(cached, config).exists():
         return source.download(names)
@@ -130,6 +133,8 @@ def _optional_files(folder: Path, config: Config) -> list[str]:
         names.append("special_tokens_map.json")
     if tokenizer != "tokenizer.json":
         names += ["added_tokens.json", "merges.txt"]
+    if "vision_config" in read_optional_json(folder / CONFIG) and not (folder / PREPROCESSOR).exists():
+        names += [PROCESSOR, PREPROCESSOR]
     return names
 
 

@@ -24,7 +24,9 @@ from minisgl.models.families import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen_vl,
     smollm3,
+    smolvlm,
 )
 from minisgl.models.hf_config import HFConfig
 from minisgl.models.quantisation_configs import quantisation_of
@@ -34,12 +36,17 @@ FAMILIES: Mapping[str, Callable[[HFConfig], ModelSpec]] = MappingProxyType(
     {
         "LlamaForCausalLM": llama.llama,
         "SmolLM3ForCausalLM": smollm3.smollm3,
+        "Idefics3ForConditionalGeneration": smolvlm.smolvlm,
+        "SmolVLMForConditionalGeneration": smolvlm.smolvlm,
         "MistralForCausalLM": mistral.mistral,
         "Mistral3ForConditionalGeneration": mistral3.mistral3,
         "Ministral3ForCausalLM": mistral3.ministral3,
         "Qwen2ForCausalLM": qwen2.qwen2,
         "Qwen3ForCausalLM": qwen3.qwen3,
         "Qwen3MoeForCausalLM": qwen3_moe.qwen3_moe,
+        "Qwen2_5_VLForConditionalGeneration": qwen_vl.qwen2_5_vl,
+        "Qwen3VLForConditionalGeneration": qwen_vl.qwen3_vl,
+        "Qwen3VLMoeForConditionalGeneration": qwen_vl.qwen3_vl_moe,
         "Qwen3NextForCausalLM": qwen3_5.qwen3_next,
         "Qwen3_5ForCausalLM": qwen3_5.qwen3_5,
         "Qwen3_5ForConditionalGeneration": qwen3_5.qwen3_5,

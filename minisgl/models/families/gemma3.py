@@ -43,7 +43,7 @@ def gemma3(config: HFConfig) -> ModelSpec:
     }
     scale = number_of(config, "query_pre_attn_scalar", 256) ** -0.5
     mixers = [
-        gemma_attention(config | {"rope_theta": thetas[kind]}, kind, scale=scale)
+        gemma_attention(config | {"rope_theta": thetas[kind]}, kind, scale=scale, bidirectional_images=True)
         for kind in gemma_kinds(config, count_of(config, "sliding_window_pattern", 6))
     ]
     mlps = [DenseMLP(count_of(config, "intermediate_size"), activation="gelu_tanh")] * len(mixers)

@@ -67,6 +67,7 @@ def _attention(config: HFConfig) -> list[AttentionSpec]:
             scale=1.0,
             value_norm=True,
             values_from_keys=kind == FULL and switch_of(config, "attention_k_eq_v"),
+            bidirectional_images=kind == SLIDING and config.get("use_bidirectional_attention") == "vision",
             kv_from=None if layer < len(owners) else last_owner[kind],
         )
         for layer, (kind, heads) in enumerate(zip(kinds, _heads(config, kinds), strict=True))

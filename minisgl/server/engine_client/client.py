@@ -49,6 +49,7 @@ class EngineClient:
         self.config = config
         self.model_name = config.model_names[0]
         self.sampling_defaults: dict[str, Any] = checkpoint.sampling_defaults
+        self.max_images = config.max_images if checkpoint.spec.vision else 0  # in one prompt
         self.max_seq_len = 0  # known once the engine is ready
         self.status: Status | None = None  # the scheduler's latest
         self.children: list[tuple[str, int]] = []  # role and pid, from the supervisor
@@ -278,7 +279,7 @@ class EngineClient:
     def _count_tokens(self, event: Queued, generation: Generation) -> None:
         """Replace a waiting prompt's estimated length by the real one, and fail it if over the limit."""
         try:
-            self._waiting_tokens.correct(event.id, event.num_prompt_tokens)
+            self._waiting_tokens.correct(event.id, event.num_prompt_tokens, event.num_image_bytes)
         except (RequestError, QueueFullError) as error:
             generation.fail(error)
             for id in generation.ids:  # at once, or they would count against the next prompt too

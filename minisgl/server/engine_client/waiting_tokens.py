@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from minisgl.core import RequestError
 from minisgl.core.errors import QueueFullError
-from minisgl.core.messages import Submission
+from minisgl.core.messages import Chat, Submission
 
 _BYTES_PER_TOKEN = 4  # a guess, until the text is tokenized
+_IMAGE_BYTES_PER_TOKEN = 256  # pixels wait in memory too, and a small file can stand for many
 
 
 @dataclass
@@ -46,6 +48,7 @@ class WaitingTokens:
         request = _Request(submissions[0].prompt_field, len(submissions))
         for submission in submissions:
             given = submission.prompt
+            given = replace(given, images=[]) if isinstance(given, Chat) and given.images else given
             size = len(given) if isinstance(given, list) else len(msgpack.encode(given)) // _BYTES_PER_TOKEN
             prompt = _Prompt(request, len(submission.ids), 0, is_guess=not isinstance(given, list))
             self._prompts |= dict.fromkeys(submission.ids, prompt)
@@ -53,9 +56,10 @@ class WaitingTokens:
             request.known_tokens += 0 if prompt.is_guess else prompt.tokens
         self._check(request, has_grown=True)
 
-    def correct(self, id: int, tokens: int) -> None:
+    def correct(self, id: int, tokens: int, image_bytes: int = 0) -> None:
         """Replace an estimate by the real count. Raises QueueFullError, or RequestError if it never fits."""
         if (prompt := self._prompts.get(id)) and prompt.is_guess:
+            tokens += image_bytes // _IMAGE_BYTES_PER_TOKEN
             has_grown, prompt.is_guess = tokens > prompt.tokens, False
             self._resize(prompt, tokens)
             prompt.request.known_tokens += tokens

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ class ChatTemplate:
         if not self.source and (DSML in added or tool_parser == "deepseek_v32"):
             self.source = Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")
         self.tool_source: str | None = for_tools or self.source
+        self.needs_parts = False  # as SmolVLM's first templates do, which drop content that is a string
+        plain = {"role": "user", "content": _MARK}
+        if _MARK not in (self._try([plain]) or ""):
+            self.needs_parts = _MARK in (self._try([_with_parts(plain)]) or "")
         self.knows_tools = self._shows_tools()
         self.tool_parser = _recognized(self.tool_source, TOOL_SIGNS)
         form = TOOL_FORMATS.get(self.tool_parser or "")
@@ -96,7 +101,10 @@ class ChatTemplate:
         }
         self.reserved -= {"documents", "kwargs"}
 
-    def render(self, chat: Chat) -> str:
+    def render(
+        self, chat: Chat, with_images: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    ) -> str:
+        """`with_images` has the last say on each message, to turn the markers of images into parts."""
         if not self.source:
             raise RequestError(
                 "this model has no chat template; give one with --chat-template, or use /v1/completions",
@@ -124,6 +132,10 @@ class ChatTemplate:
                 messages = [with_short_ids(message) for message in messages]
             if self.takes_one_call:
                 messages = one_call_each(messages)
+            if with_images:
+                messages = list(map(with_images, messages))
+            if self.needs_parts:
+                messages = list(map(_with_parts, messages))
             render = functools.partial(
                 self.tokenizer.apply_chat_template,
                 tools=[*tools] or None,
@@ -138,6 +150,10 @@ class ChatTemplate:
             raise RequestError(
                 f"the chat template refused the messages: {one_line(error)}", "messages"
             ) from None
+
+    def render_image_part(self) -> str:
+        """The prompt for a user's message of one image, or "" if the template refuses that."""
+        return self._try([{"role": "user", "content": [{"type": "image"}]}]) or ""
 
     def _with_all_shown(self, messages: _Objects, tools: _Objects) -> tuple[_Objects, _Objects]:
         """Write into the messages whatever the template would leave out of tools, past calls and results."""
@@ -182,7 +198,7 @@ class ChatTemplate:
         """Render a probe conversation, or return None if the template refuses it."""
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
+                list(map(_with_parts, messages)) if self.needs_parts else messages,
                 tools=[described(tool)] if tool else None,
                 chat_template=self.tool_source if tool else self.source,
                 tokenize=False,
@@ -198,6 +214,11 @@ class ChatTemplate:
             raise StartupError(f"--chat-template is not valid Jinja: line {error.lineno}: {error}") from None
         except Exception:  # it compiled, and may well refuse this made-up conversation
             return
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message["content"]
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _called(count: int, id_length: int = 9) -> _Objects:

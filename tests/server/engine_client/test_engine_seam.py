@@ -41,7 +41,11 @@ class Engine:
     def __init__(self, cleanup, **flags):
         folder = make_socket_folder()
         cleanup.callback(shutil.rmtree, folder)
-        self.client = EngineClient(Config("tiny", **flags), SimpleNamespace(sampling_defaults={}), folder)
+        self.client = EngineClient(
+            Config("tiny", **flags),
+            SimpleNamespace(sampling_defaults={}, spec=SimpleNamespace(vision=None, pooling=None)),
+            folder,
+        )
         cleanup.callback(self.client.close)
         self.tokenizer = cleanup.enter_context(closing(AsyncInbox(folder, "tokenizer-0", Submission)))
         self.scheduler = cleanup.enter_context(closing(AsyncInbox(folder, "scheduler", list[Abort])))

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.queries import Tokenize
+from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse, without_nulls
 from minisgl.server.protocols.anthropic.format import AnthropicFormat
@@ -86,7 +88,11 @@ class MessagesBody(ConstraintFields, kw_only=True):
     cache_salt: CacheSalt = ""
 
     def submission(
-        self, tools: Toolset, defaults: dict[str, Any], server_variables: Container[str] = ()
+        self,
+        tools: Toolset,
+        defaults: dict[str, Any],
+        server_variables: Container[str] = (),
+        max_images: int = 0,
     ) -> Submission:
         """Convert the request into a `Submission` for the engine.
 
@@ -109,7 +115,12 @@ class MessagesBody(ConstraintFields, kw_only=True):
         has_default = any(name in server_variables for name in THINKING_SWITCHES)
         if self.thinking is None and has_default:
             del variables["enable_thinking"]
-        messages = chat_messages(self.system, self.messages, tools)
+        images = ImageParts(max_images)
+        turns = [
+            replace(turn, content=images.mark(turn.content, f"messages[{index}].content"))
+            for index, turn in enumerate(self.messages)
+        ]
+        messages = chat_messages(self.system, turns, tools)
         if self.context_management:
             self.context_management.apply(messages)
         is_prefill = bool(messages) and messages[-1]["role"] == "assistant"
@@ -119,6 +130,7 @@ class MessagesBody(ConstraintFields, kw_only=True):
             continue_final_message=is_prefill and "tool_calls" not in messages[-1],
             tools=tools.offer(self.tool_choice or ToolChoice("auto")),
             thinking_off_by_default=is_unsaid and (bool(variables["reasoning_effort"]) or not has_default),
+            images=images.files,
         )
         return Submission(chat, params, "messages", self.cache_salt, grammar_field=field)
 
@@ -149,7 +161,8 @@ def routes(client: EngineClient) -> APIRouter:
 
     def submission_of(body: MessagesBody, defaults: dict[str, Any]) -> Submission:
         tools = Toolset(body.tools)
-        submission = body.submission(tools, defaults, client.config.default_chat_template_kwargs or ())
+        variables = client.config.default_chat_template_kwargs or ()
+        submission = body.submission(tools, defaults, variables, client.max_images)
         for kind in tools.left_out:
             log_left_out(f"Anthropic's hosted tool {kind}")
         for hint in body.hints_left_out():

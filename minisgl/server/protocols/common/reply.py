@@ -16,11 +16,12 @@ from minisgl.core import EngineError, RequestError
 from minisgl.core.completion import Completion
 from minisgl.core.errors import InternalError
 from minisgl.core.messages import MAX_COPIED_BYTES, Submission, TextOutput
-from minisgl.core.queries import Question
+from minisgl.core.queries import Question, Tokenize
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.engine_client.copies import copied_bytes
 from minisgl.server.engine_client.generation import Generation
 from minisgl.server.http.errors import describe
+from minisgl.server.protocols.common.images import with_images_fetched
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,10 @@ class TokenizerReply(_WhileConnected):
         self.to_body = to_body
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = msgspec.json.encode(self.to_body(await self.client.ask(self.question)))
+        question = self.question
+        if isinstance(question, Tokenize):
+            question = Tokenize(await with_images_fetched(question.submission, self.client.config, scope))
+        body = msgspec.json.encode(self.to_body(await self.client.ask(question)))
         await Response(body, media_type="application/json")(scope, receive, send)
 
 
@@ -107,7 +111,8 @@ class Reply(_WhileConnected):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["reservation"].grow(min(copied_bytes(self.submissions), MAX_COPIED_BYTES))  # more gets a 400
-        async with self.client.generate(self.submissions) as generation:
+        submissions = [await with_images_fetched(one, self.client.config, scope) for one in self.submissions]
+        async with self.client.generate(submissions) as generation:
             scope["generation"] = generation  # for the request's log line
             if self.stream:
                 await self._send_stream(generation, send)

@@ -11,6 +11,8 @@ from msgspec import Struct
 from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.tools import tool_offer
+from minisgl.media.limits import MAX_IMAGE_BYTES
+from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse, without_nulls
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
@@ -33,6 +35,7 @@ _UNSUPPORTED = MappingProxyType(
         "function_call": ("none", "auto"),
         "suffix": ("",),
         "chat_template": (),
+        "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
@@ -147,7 +150,7 @@ class ChatBody(_Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def chat(self) -> Chat:
+    def chat(self, max_images: int = 0) -> Chat:
         given = {
             "documents": self.documents,
             "enable_thinking": self.reasoning.enabled,
@@ -159,14 +162,17 @@ class ChatBody(_Body, kw_only=True):
         elif self.thinking is not None:
             given["enable_thinking"] = self.thinking
         effort = self.reasoning_effort or self.reasoning.effort
+        images = ImageParts(max_images)
+        messages = images.mark(self.messages, "messages")
         return Chat(
-            [for_template(message, index) for index, message in enumerate(self.messages)],
+            [for_template(message, index) for index, message in enumerate(messages)],
             template_variables(effort, given | without_nulls(self.chat_template_kwargs)),
             self.add_generation_prompt,
             self.continue_final_message,
             tool_offer(
                 [as_function(tool) for tool in self.tools], self.tool_choice, self.parallel_tool_calls
             ),
+            images=images.files,
         )
 
     def thinking_budget(self) -> int | None:
@@ -200,7 +206,8 @@ def routes(client: EngineClient) -> APIRouter:
         body = parse(with_our_names(fields), ChatBody, _NOT_IN_CHAT)
         asked = body.asked(model_name)
         defaults = {"max_tokens": None, "thinking_token_budget": body.thinking_budget()}
-        submissions = body.submissions(body.chat(), "messages", client.sampling_defaults | defaults, asked)
+        chat = body.chat(client.max_images)
+        submissions = body.submissions(chat, "messages", client.sampling_defaults | defaults, asked)
         wire = ChatFormat(
             asked, custom_names(body.tools), body.include_reasoning and not body.reasoning.exclude
         )
@@ -224,6 +231,7 @@ def routes(client: EngineClient) -> APIRouter:
         if name not in (*client.config.model_names, client.config.model_path):
             raise HTTPException(404, f"no such model; this server has {model_name!r}")
         await client.ready()
+        image_limits = {"count": client.max_images, "bytes": MAX_IMAGE_BYTES}
         return {
             "id": name if name in client.config.model_names else model_name,
             "object": "model",
@@ -231,6 +239,7 @@ def routes(client: EngineClient) -> APIRouter:
             "owned_by": "minisgl",
             "root": client.config.model_path,
             "max_model_len": client.max_seq_len,
+            **({"image_limits": image_limits} if client.max_images else {}),
         }
 
     @router.get("/models")

@@ -10,6 +10,7 @@ from minisgl.core import RequestError, SamplingParams
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.queries import DescribeTokenizer, Detokenize, Tokenize
 from minisgl.core.tools import tool_offer
+from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
 from minisgl.server.protocols.common.reply import TokenizerReply
@@ -27,15 +28,17 @@ class TokenizeBody(msgspec.Struct):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def submission(self) -> Submission:
+    def submission(self, max_images: int) -> Submission:
         prompt: str | Chat
         if self.prompt is not None and self.messages is None:
             prompt, field = self.prompt, "prompt"
         elif self.messages is not None and self.prompt is None:
             options = self.chat_template_kwargs, self.add_generation_prompt, self.continue_final_message
-            messages = [for_template(message, index) for index, message in enumerate(self.messages)]
+            images = ImageParts(max_images)
+            marked = images.mark(self.messages, "messages")
+            messages = [for_template(message, index) for index, message in enumerate(marked)]
             offer = tool_offer([as_function(tool) for tool in self.tools])
-            prompt, field = Chat(messages, *options, offer), "messages"
+            prompt, field = Chat(messages, *options, offer, images=images.files), "messages"
         else:
             raise RequestError("give exactly one of prompt and messages", "prompt")
         return Submission(prompt, SamplingParams(), field, add_special_tokens=self.add_special_tokens)
@@ -55,7 +58,7 @@ def routes(client: EngineClient) -> APIRouter:
         body = parse(fields, TokenizeBody, _UNSUPPORTED)
         return TokenizerReply(
             client,
-            Tokenize(body.submission()),
+            Tokenize(body.submission(client.max_images)),
             lambda tokens: {"tokens": tokens, "count": len(tokens), "max_model_len": client.max_seq_len},
         )
 

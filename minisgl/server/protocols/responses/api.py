@@ -15,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
+from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
+from minisgl.server.protocols.common.images import with_images_fetched
 from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
@@ -110,7 +112,7 @@ class ResponsesBody(ConstraintFields, kw_only=True):
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def submission(
-        self, items: list[tuple[str, Item]], tools: Toolset, defaults: dict[str, Any]
+        self, items: list[tuple[str, Item]], tools: Toolset, defaults: dict[str, Any], max_images: int = 0
     ) -> Submission:
         """Convert the request into a `Submission` for the engine.
 
@@ -128,9 +130,11 @@ class ResponsesBody(ConstraintFields, kw_only=True):
         reasoning = self.reasoning or Reasoning()
         given = {"verbosity": self.text and self.text.verbosity} | self.chat_template_kwargs
         tools.add(self.tools, "tools")
+        images = ImageParts(max_images)
+        items = [(place, images.mark(item, place)) for place, item in items]
         messages = messages_of(self.instructions, items, tools, reasoning.context != "current_turn")
         offer = tools.offer(self.tool_choice, self.parallel_tool_calls)
-        chat = Chat(messages, template_variables(reasoning.effort, given), tools=offer)
+        chat = Chat(messages, template_variables(reasoning.effort, given), tools=offer, images=images.files)
         return Submission(chat, params, "input", self.cache_salt, grammar_field=field)
 
     def _is_strict(self) -> bool:
@@ -167,7 +171,7 @@ def routes(client: EngineClient) -> APIRouter:
     def read(body: ResponsesBody) -> tuple[Submission, ResponsesFormat, int]:
         """Return the submission, its response format, and the whole conversation's size in bytes."""
         items, tools = store.recall(body.previous_response_id, body.items), Toolset()
-        submission = body.submission(items, tools, client.sampling_defaults)
+        submission = body.submission(items, tools, client.sampling_defaults, client.max_images)
         for kind in tools.left_out:
             log_left_out(f"the hosted tool {kind}")
         settings = {field: getattr(body, field) for field in _ECHOED} | {
@@ -186,7 +190,7 @@ def routes(client: EngineClient) -> APIRouter:
             submission, wire, num_bytes = await asyncio.to_thread(read, body)
             scope["reservation"].grow(num_bytes)
         if body.truncation == "auto":
-            submission = await truncated(client, submission)
+            submission = await truncated(client, await with_images_fetched(submission, client.config, scope))
         reply = CodexStream if body.stream and is_from_codex(scope) else NamedEventReply
         return reply(client, [submission], wire, body.stream)
 
