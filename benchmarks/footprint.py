@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from benchmarks.launch import wait_for_line
 
 _POLL_SECONDS = 0.1
 _REPLY_SECONDS = 1800
@@ -63,14 +64,6 @@ def _measure(server: subprocess.Popen[bytes], log: Path, launched: float) -> dic
     with ThreadPoolExecutor(1) as thread:
         figures["peak_gb"] = _peak_gb(server.pid, thread.submit(load))
     return figures | {"after_gb": resident_gb(server.pid), "kv_tokens": pool}
-
-
-def wait_for_line(pattern: str, server: subprocess.Popen[bytes], log: Path) -> re.Match[str]:
-    while not (found := re.search(pattern, log.read_text(errors="replace"))):
-        if server.poll() is not None:
-            sys.exit(log.read_text(errors="replace"))
-        time.sleep(_POLL_SECONDS)
-    return found
 
 
 def _complete(port: int, prompts: list[list[int]], max_tokens: int) -> None:

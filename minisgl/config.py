@@ -67,6 +67,12 @@ class Config:
         None, str, "model", "a folder or a hub id (default: the model's)", "--tokenizer-path"
     )
     tokenizer_revision: str | None = _flag(None, str, "model", "as --revision, for the tokenizer")
+    runner: str = _flag(
+        "auto", str, "model", "pooling serves vectors or scores", choices=("auto", "generate", "pooling")
+    )
+    task: str = _flag(
+        "auto", str, "model", "what the model is served for", choices=("auto", "generate", "embed", "score")
+    )
     dummy_weight: bool = _flag(False, bool, "model", "use random weights, and fetch no weight file")
     max_seq_len_override: int | None = _flag(
         None, int, "model", "context length (default: the model's)", low=2
@@ -276,6 +282,10 @@ class Config:
                 yield f'--allowed-origins takes ["https://example.com", ...] or "*"; got {origin!r}'
         if (self.speculative_algorithm == "draft") != bool(self.speculative_draft_model_path):
             yield "--speculative-algorithm draft and --speculative-draft-model-path go together"
+        if "auto" not in (self.runner, self.task) and (self.runner == "generate") != (
+            self.task == "generate"
+        ):
+            yield f"--runner {self.runner} doesn't go with --task {self.task}"
         for kind, count in (self.limit_mm_per_prompt or {}).items():
             if type(count) is not int or count < 0 or kind not in ("image", "video", "audio"):
                 yield f'--limit-mm-per-prompt takes counts, as in {{"image": 4}}; got {kind}: {count!r}'
@@ -308,6 +318,11 @@ class Config:
     def origins(self) -> list[str]:
         """As browsers send them."""
         return [origin.lower().removesuffix("/") for origin in _several(self.allowed_origins)]
+
+    @property
+    def chosen_task(self) -> str:
+        """--task, or without it --runner."""
+        return self.runner if self.task == "auto" else self.task
 
     @property
     def max_images(self) -> int:

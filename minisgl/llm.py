@@ -19,7 +19,14 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.generation_config import sampling_overrides
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.completion import Completion
-from minisgl.core.inputs import ParamsInput, PromptInput, is_one_prompt, read_params, read_prompt
+from minisgl.core.inputs import (
+    ParamsInput,
+    PromptInput,
+    is_one_prompt,
+    read_params,
+    read_pooling,
+    read_prompt,
+)
 from minisgl.core.messages import (
     Abort,
     Admitted,
@@ -30,6 +37,7 @@ from minisgl.core.messages import (
     Submission,
 )
 from minisgl.core.output import Output, output_of
+from minisgl.core.pooling import PoolingParams, floats_of, no_output
 from minisgl.core.tools import tool_offer
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine, Executor
@@ -40,7 +48,7 @@ from minisgl.media.parts import ImageParts
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from minisgl.text.tokenization.tokenizer import load_tokenizer
-from minisgl.worker.worker import Worker
+from minisgl.worker.selection import make_worker
 
 _NEVER = 2**31 - 1
 
@@ -74,7 +82,7 @@ class LLM:
         self._detokenizer = Detokenizer(self.tokenizer)
         self._stop_ranks: Callable[[], object] = lambda: None
         if self.config.tensor_parallel_size == 1 and self.config.executor == "local":
-            executor: Executor = Worker(self.config, checkpoint, Group())
+            executor: Executor = make_worker(self.config, checkpoint, Group())
         else:
             executor = ranks = WorkerGroup(self.config, checkpoint)
             self._stop_ranks = weakref.finalize(self, ranks.close)
@@ -118,6 +126,37 @@ class LLM:
                 raise _refusal(str(error), error.param, index, len(several)) from None
         return self._run(chats, sampling_params, "messages", use_tqdm)
 
+    def embed(
+        self,
+        texts: PromptInput | Sequence[PromptInput],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | None = None,
+    ) -> list[list[float]]:
+        """A vector for each text or list of token ids, in order. The keywords are those of /v1/embeddings."""
+        several: Any = [texts] if is_one_prompt(texts) else texts
+        pooling = PoolingParams(None, prompt_name, instruction, dimensions, truncate_prompt_tokens)
+        return self._pool(list(several), pooling, "texts", use_tqdm)
+
+    def score(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | None = None,
+    ) -> list[float]:
+        """A reranker's score for each document, in order."""
+        documents = [documents] if isinstance(documents, str) else list(documents)
+        if not all(isinstance(text, str) for text in (query, *documents)):
+            raise RequestError("the query and each document must be a string", "documents")
+        pooling = PoolingParams(query, None, instruction, None, truncate_prompt_tokens)
+        return [score for (score,) in self._pool(documents, pooling, "documents", use_tqdm)]
+
     def close(self) -> None:
         """Free the weights and the KV cache, and end any worker processes."""
         with self._turn:
@@ -145,7 +184,26 @@ class LLM:
                 chat.images = thread.submit(asyncio.run, fetch_images(chat.images, self.config)).result()
         return chat
 
+    def _pool(
+        self, texts: list[Any], pooling: PoolingParams, field: str, use_tqdm: bool | None
+    ) -> list[list[float]]:
+        results = self._results(texts, no_output(), field, use_tqdm, read_pooling(pooling))
+        if error := next((completion.error for completion, _, _ in results if completion.error), None):
+            raise EngineError(error)
+        return [floats_of(completion.pooled) for completion, _, _ in results]
+
     def _run(self, prompts: list[Any], params: Params, field: str, use_tqdm: bool | None) -> list[Output]:
+        return [output_of(*result) for result in self._results(prompts, params, field, use_tqdm)]
+
+    def _results(
+        self,
+        prompts: list[Any],
+        params: Params,
+        field: str,
+        use_tqdm: bool | None,
+        pooling: PoolingParams | None = None,
+    ) -> list[tuple[Completion, Request, int]]:
+        """What each choice has produced, with its request and its prompt's index."""
         if params is None or isinstance(params, SamplingParams | Mapping):
             params = [params or SamplingParams(**sampling_overrides(self.config))] * len(prompts)
         if len(params) != len(prompts):
@@ -156,7 +214,9 @@ class LLM:
             try:
                 checked = read_params(given)
                 ids = list(itertools.islice(self._ids, checked.n))
-                requests += self._encoder.encode(Submission(read_prompt(prompt), checked, field, ids=ids))
+                requests += self._encoder.encode(
+                    Submission(read_prompt(prompt), checked, field, ids=ids, pooling=pooling)
+                )
             except RequestError as error:
                 raise _refusal(str(error), error.param, index, len(prompts)) from None
             prompt_indices |= dict.fromkeys(ids, index)
@@ -181,7 +241,7 @@ class LLM:
                 raise EngineError(result.message)
             raise _refusal(result.message, result.param, prompt_indices[result.id], len(prompts))
         return [
-            output_of(completion, request, prompt_indices[request.id])
+            (completion, request, prompt_indices[request.id])
             for completion, request in zip(result, requests, strict=True)
         ]
 

@@ -3,6 +3,8 @@
 import copy
 from collections import defaultdict, deque
 
+from msgspec.structs import replace
+
 from minisgl.core.messages import Request
 from minisgl.core.plan import MAX_ROW_SNAPSHOTS, NEWEST, REJECTED, Masks, StepResult
 
@@ -11,6 +13,10 @@ VOCAB = 4  # few tokens, so that prefixes collide and stop ids come up
 
 def chain(prefix_hash, token):
     return hash((prefix_hash, token))
+
+
+def embedding_of(digest, row):
+    return VOCAB + 100 * digest[0] + row
 
 
 def next_token(prefix_hash, noise_key, banned=None):
@@ -26,7 +32,9 @@ def banned_after(output):
 def oracle(request, max_seq_len):
     """The output and the finish reason of a request that runs alone, without a cache."""
     state, output = 0, []
-    for token in request.prompt:
+    rows = {one.start + row: (one.digest, row) for one in request.images for row in range(one.length)}
+    for position, token in enumerate(request.prompt):
+        token = embedding_of(*rows[position]) if position in rows else token
         state = chain(state, token)
     while True:
         output.append(next_token(state, request.noise_key, banned_after(output) if request.grammar else None))
@@ -74,6 +82,7 @@ class FakeDevice:
         self.newest = {}
         self.joins = {}
         self.draft_kv = {}
+        self.encoded = {}  # each image's length, by its digest
         self.blocks, self.state_writes = {}, {}  # a recurrent state is a length and the hash of that prefix
         self.may_rewrite = False  # rows of the draft may each compute a prefix that they share
         self.results, self.unsampled = deque(), None
@@ -87,7 +96,7 @@ class FakeDevice:
         assert not self.unsampled, "a plan has overtaken the masks of the one before"
         capacity = self.capacity
         budget = capacity.max_mixed_step_tokens if plan.num_decodes else capacity.max_prefill_tokens
-        assert len(plan.prompt_tokens) <= budget
+        assert len(plan.prompt_tokens) < budget + capacity.min_chunk_tokens
         for join in plan.joins:
             self.joins[join.slot] = join
             self.tables[join.slot] = [{} for _ in capacity.windows]
@@ -95,6 +104,8 @@ class FakeDevice:
         for write in plan.page_writes:
             self.tables[write.slot][write.group].update(enumerate(write.pages, write.start))
 
+        if plan.images:
+            plan = self.splice(plan)
         draft_tokens = plan.draft_tokens or [NEWEST] * plan.num_decodes
         if plan.draft_steps:
             draft_tokens = self.draft(plan) or draft_tokens
@@ -121,6 +132,28 @@ class FakeDevice:
 
     def collect(self):
         return self.results.popleft()
+
+    def splice(self, plan):
+        """The plan with the rows of its images in place of their placeholders."""
+        work, limits, tokens = plan.images, self.capacity.images, list(plan.prompt_tokens)
+        assert (
+            sum(image.length for image in work.encoded)
+            <= max(limits.budget, limits.max_tokens) + limits.max_tokens
+        )
+        assert not any(image.inputs for join in plan.joins for image in join.images)
+        self.encoded = {digest: length for digest, length in self.encoded.items() if digest in work.kept}
+        self.encoded |= {image.digest: image.length for image in work.encoded if image.inputs}
+        assert sum(self.encoded.values()) <= limits.cache_tokens
+        for splice in work.splices:
+            row, rows = (
+                plan.slots.index(splice.slot),
+                range(splice.first_row, splice.first_row + splice.count),
+            )
+            assert rows.stop <= self.encoded[splice.digest]
+            assert rows.stop == self.encoded[splice.digest] or not limits.bidirectional
+            first = sum(plan.counts[plan.num_decodes : row + 1]) - plan.lengths[row] + splice.position
+            tokens[first : first + splice.count] = [embedding_of(splice.digest, one) for one in rows]
+        return replace(plan, prompt_tokens=tokens)
 
     def draft(self, plan):
         """It is the model itself, on a cache of its own, but it slips now and then."""

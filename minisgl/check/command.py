@@ -11,6 +11,7 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.formats.block_fp8 import BlockFp8
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
+from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
 from minisgl_kernels.card import card_of
 
@@ -20,6 +21,8 @@ AGREES, DISAGREES, NO_REFERENCE = 0, 1, 2
 def run_check(config: Config) -> int:
     """Returns the exit status."""
     checkpoint, gpus = open_checkpoint(config), _local_gpus(config)
+    if checkpoint.spec.pooling and not checkpoint.spec.pooling.generates:
+        raise StartupError("check compares generated text, and this model gives vectors or scores")
     served = run_served(config, checkpoint.spec, ON_GPU if gpus else ON_CPU)
     _print_run(config, checkpoint.spec, served)
     sequences = [served.text, *served.replies]

@@ -39,12 +39,14 @@ from minisgl.checkpoint.hubs.fetching import (
 from minisgl.checkpoint.identity import identify
 from minisgl.checkpoint.mistral_format import for_consolidated_weights, spec_of_params
 from minisgl.checkpoint.overrides import with_overrides
+from minisgl.checkpoint.pooling_files import as_causal_lm, with_pooling
 from minisgl.checkpoint.quantisation_choice import chosen_quantisation, with_older_files
 from minisgl.checkpoint.separate_tokenizer import separate_tokenizer
 from minisgl.checkpoint.vision_files import chosen_vision
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.models.encoders.config import encoder_spec, is_encoder
 from minisgl.models.families import model_spec
 from minisgl.models.quantisation_configs.modelopt import with_modelopt_file
 from minisgl.models.wrapped_config import unwrapped
@@ -142,10 +144,12 @@ def _read_config(file: Path, config: Config) -> dict[str, Any]:
 def _runnable_spec(file: Path, config: Config) -> ModelSpec:
     """Read the model's architecture, and check it against --tensor-parallel-size and --quantization."""
     settings = _read_config(file, config)
+    if is_encoder(settings):
+        return with_pooling(encoder_spec(settings), settings, file.parent, config)
     if file.name == PARAMS:
         spec = spec_of_params(settings)
     else:
-        settings = with_older_files(settings, file.parent)
+        settings = as_causal_lm(with_older_files(settings, file.parent), file.parent, config)
         spec = model_spec(with_modelopt_file(settings, read_optional_json(file.with_name(MODELOPT_CONFIG))))
     if config.tensor_parallel_size not in spec.rank_counts:
         heads = ", or its ".join(f"{q} heads and {kv} KV heads" for q, kv in spec.head_counts)
@@ -153,7 +157,8 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide this model's "
             f"{heads} evenly; it takes {', '.join(map(str, spec.rank_counts))}"
         )
-    vision = chosen_vision(settings, spec, file.parent, config)
+    spec = with_pooling(spec, settings, file.parent, config)
+    vision = None if spec.pooling else chosen_vision(settings, spec, file.parent, config)
     return msgspec.structs.replace(spec, quantisation=chosen_quantisation(spec, config), vision=vision)
 
 

@@ -35,6 +35,8 @@ def draft_config(config: Config) -> Config | None:
         tokenizer_revision=None,
         quantization=None,
         language_model_only=True,
+        task="generate",
+        runner="auto",
         config_format="auto",
         load_format="auto",
         tokenizer_mode="auto",

@@ -15,11 +15,15 @@ GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where older models for images keep theirs
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"  # the newer place comes first
 TOKENIZER_CONFIG = "tokenizer_config.json"
+# sentence-transformers' own
+MODULES, SENTENCE_CONFIG = "modules.json", "config_sentence_transformers.json"
+SENTENCE_BERT_CONFIG = "sentence_bert_config.json"
+POOLING_FILES = (MODULES, SENTENCE_CONFIG, SENTENCE_BERT_CONFIG)
 MODELOPT_CONFIG = "hf_quant_config.json"
 AWQ_CONFIG, GPTQ_CONFIG = "quant_config.json", "quantize_config.json"
 _INDEX_SUFFIX = ".index.json"
 TIKTOKEN = "tiktoken.model"  # Kimi's; only the checkpoint's own code knows how to split text for it
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN, "vocab.txt")
 TOKENIZER_SETTINGS = (CONFIG, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 # All that we or transformers' tokenizers read, apart from the weights.
 SMALL_FILES = (
@@ -30,6 +34,7 @@ SMALL_FILES = (
     PROCESSOR_TEMPLATE,
     PROCESSOR,
     PREPROCESSOR,
+    *POOLING_FILES,
     GENERATION,
     MODELOPT_CONFIG,
     AWQ_CONFIG,

@@ -51,6 +51,8 @@ class WeightFiles:
         self._open: dict[Path, Any] = {}
         self._elements_read = 0
         self.renames = checkpoint.spec.renames + wrapper_renames(self.headers)
+        if checkpoint.spec.returns_states and "embed_tokens.weight" in self.headers:  # saved without a head
+            self.renames += (("model.", ""),)
         self._views: dict[str, View] = {}
         self._stored_headers = dict(self.headers)
         self._unstack_experts()

@@ -11,6 +11,7 @@ import msgspec
 
 from minisgl.core.errors import RequestError
 from minisgl.core.messages import Chat, Prompt
+from minisgl.core.pooling import PoolingParams
 from minisgl.core.sampling_params import SamplingParams
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -56,3 +57,11 @@ def read_params(given: ParamsInput) -> SamplingParams:
     for key in keywords.keys() - {field.name for field in dataclasses.fields(SamplingParams)}:
         raise RequestError(f"sampling_params has the unknown key {key!r:.40}", "sampling_params")
     return SamplingParams(**keywords)
+
+
+def read_pooling(given: PoolingParams) -> PoolingParams:
+    """A checked copy. Raises RequestError."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(given), type=PoolingParams)
+    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+        raise RequestError(f"an argument is invalid: {error}") from None

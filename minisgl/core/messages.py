@@ -13,7 +13,7 @@ from minisgl.core.errors import InternalError, PromptTooLongError, RequestError
 from minisgl.core.images import ImageFile, PromptImage
 from minisgl.core.logprob import Logprob
 from minisgl.core.parser_settings import ParserSettings
-from minisgl.core.pooling import PoolingParams, Segments
+from minisgl.core.pooling import PoolingOptions, PoolingParams
 from minisgl.core.sampling_params import SamplingParams
 from minisgl.core.tools import ToolCall, ToolOffer
 
@@ -91,7 +91,7 @@ class Request(Struct, tag=True):
     parser_settings: ParserSettings = ParserSettings()
     thinking_budget: ThinkingBudget | None = None
     client: int = 0  # for fair queueing: the first id of the HTTP request that it is part of
-    segments: Segments | None = None  # for a pooling model
+    pooling: PoolingOptions | None = None  # for a pooling model
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 

@@ -201,7 +201,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     renames: tuple[tuple[str, str], ...] = ()  # replacements, in turn, from our tensor names to the files'
     skipped_modules: tuple[str, ...] = ()  # that the files may hold and we don't run, such as a vision tower
     interleaved_experts: bool = False  # the files stack experts as gpt-oss's do, where gate and up alternate
-    pooling: PoolingSpec | None = None  # it is served for vectors or scores, and generates nothing
+    pooling: PoolingSpec | None = None  # it is served for vectors or scores
+    encoder: dict[str, Any] | None = None  # the config.json of a BERT, which has no `layers` of ours
     vision: VisionSpec | None = None
 
     def stored_name(self, name: str) -> str:
@@ -209,6 +210,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         for ours, theirs in self.renames:
             name = name.replace(ours, theirs)
         return name
+
+    @property
+    def returns_states(self) -> bool:
+        """Whether the decoder ends in its final hidden states, and has no head that makes logits."""
+        return bool(self.pooling and self.pooling.task == "embed")
+
+    @property
+    def output_size(self) -> int:
+        return self.hidden_size if self.returns_states else self.vocab_size
 
     @property
     def has_experts(self) -> bool:

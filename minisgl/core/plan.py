@@ -5,7 +5,7 @@ from msgspec import Struct
 from minisgl.core.cdiv import cdiv
 from minisgl.core.images import ImageLimits, ImageWork, PromptImage
 from minisgl.core.logprob import Logprob
-from minisgl.core.pooling import Segments
+from minisgl.core.pooling import PoolingOptions
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
@@ -60,7 +60,7 @@ class Join(Struct):
     stop_ids: frozenset[int]
     num_prompt_tokens: int
     history: list[int]  # prompt and output so far; sent only where a penalty needs them
-    segments: Segments | None = None
+    pooling: PoolingOptions | None = None
     images: tuple[PromptImage, ...] = ()  # all of the prompt's, cached or not, without their inputs
 
 
@@ -137,7 +137,7 @@ class StepResult(Struct, tag=True):
     tokens: list[int]  # one for each sampled row
     logprobs: dict[int, Logprob] = {}  # of those tokens, by row, where they are wanted
     prompt_logprobs: list[list[Logprob]] = []  # for each scored chunk
-    pooled: list[bytes] = []  # from a pooling model, for each sampled row, whose token is then 0 or NO_TOKEN
+    pooled: list[bytes] = []  # from a pooling model, for each sampled row; its token is then of no use
 
 
 class Marker(Struct, tag=True):

@@ -32,7 +32,6 @@ _NO_TEXT = NoEffect("a request's text is never logged")
 _LOG = NoEffect("see --log-level")
 _ONE_MACHINE = "the ranks find each other by themselves"
 _USE_RAY = "for several machines, start one server with --executor ray"
-_NO_POOLING = "minisgl only generates text, and serves no embeddings or scores"
 _NO_LORA = Refusal("minisgl has no LoRA; merge the adapter into the weights")
 _NO_UPDATES = Refusal("minisgl can't update or release its weights while it runs")
 _NO_KV_TRANSFER = Refusal("KV stays in this server's own cache, and is never offloaded or sent")
@@ -85,6 +84,7 @@ _TABLE: Mapping[str, str | Rule] = {
     # Translated
     "--enforce-eager --disable-cuda-graph": switch({"cuda_graph_max_bs": 0}),
     "--enable-prefix-caching": switch(NoEffect("prefixes are reused by default"), {"cache_type": "naive"}),
+    "--is-embedding": switch({"runner": "pooling"}),
     "--disable-radix-cache": switch({"cache_type": "naive"}),
     "--speculative-config -sc": Rule(JSON, speculative_config),
     "--rope-scaling": _override("rope_scaling", JSON),
@@ -160,13 +160,11 @@ _TABLE: Mapping[str, str | Rule] = {
         "auto vllm sglang", "minisgl has its own models", "minisgl runs only its own models"
     ),
     "--max-logprobs": only("20", "the limit is 20", "the limit is fixed at 20"),
-    "--runner --task": only("auto generate", "minisgl generates text", _NO_POOLING),
     "--ssl-cert-reqs": only("0", "clients need no certificate", _NO_CLIENT_CERTIFICATES),
     "--allowed-methods --allowed-headers": only(
         '["*"] *', "an allowed origin may send any", "an allowed origin may send any method and header"
     ),
     # Refused
-    "--is-embedding": switch(Refusal(_NO_POOLING)),
     "--enable-lora": switch(_NO_LORA),
     "--lora-modules --lora-paths --max-loras --max-lora-rank": always(_NO_LORA, WORDS),
     "--allow-runtime-updates --enable-sleep-mode --enable-memory-saver": switch(_NO_UPDATES),
@@ -194,6 +192,7 @@ _MORE_ALGORITHMS = Refusal("minisgl can't run MTP or EAGLE heads; it has ngram a
 # By field: other servers' values, as `plain_spelling` gives them, and ours for them. None is the default.
 _VALUES: Mapping[str, Mapping[str, Any]] = {
     "dtype": {"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"},
+    "task": {"embedding": "embed"},
     "max_seq_len_override": {"auto -1": None},
     "max_prefill_length": {"-1": _CHUNKED},
     "quantization": {

@@ -68,6 +68,17 @@ class LMHead(Linear):
         out.copy_(self.group.all_gather_columns(ours)[:, : self.vocab_size])
 
 
+class StateHead(nn.Module):
+    """An embedding model's stand-in for `LMHead`: the final hidden states take the place of the logits."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.kernels = runtime.kernels
+
+    def logits(self, inputs: Normed, out: Tensor) -> None:
+        out.copy_(self.kernels.add_normed(torch.zeros_like(inputs.hidden), *inputs))
+
+
 def _shard(vocab_size: int, group: Group) -> range:
     """This rank's token ids. The vocabulary is padded to equal shards, so the last rank may hold fewer."""
     size = cdiv(vocab_size, group.size)

@@ -109,6 +109,8 @@ async def _open(client: httpx.AsyncClient, url: httpx.URL, addresses: list[str])
 async def _allowed_addresses(file: ImageFile, url: httpx.URL, domains: list[str]) -> list[str]:
     if url.scheme not in ("http", "https") or not url.host:
         raise _refusal(file, "an image's URL must start with data:, https:, http: or file:")
+    if not 0 <= (url.port or 0) < 2**16:
+        raise _refusal(file, "its port is out of range")
     host = url.raw_host.decode().lower().removesuffix(".")
     is_named = host in domains or url.host in domains
     if not is_named and "*" not in domains:

@@ -15,7 +15,7 @@ from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.norm import Normed, RMSNorm
 from minisgl.layers.per_layer_inputs import PerLayerInputs
 from minisgl.layers.rope import Rope
-from minisgl.layers.vocabulary import Embedding, LMHead
+from minisgl.layers.vocabulary import Embedding, LMHead, StateHead
 from minisgl.layers.weights import Runtime, weights_of
 from minisgl.models.sandwich_block import SandwichBlock
 from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
         blocks = [kind(f"model.layers.{n}", layer, spec, runtime) for n, layer in enumerate(spec.layers)]
         self.blocks, self.mixers = nn.ModuleList(blocks), [block.mixer for block in blocks]
         self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime, spec.norm_offset)
-        self.head = LMHead(HEAD, spec, runtime, self.embedding)
+        self.head = StateHead(runtime) if spec.returns_states else LMHead(HEAD, spec, runtime, self.embedding)
         # Layers with the same rope share its cosines and sines. One without a rope ignores the first.
         ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers if layer.mixer.rope))
         self.ropes = [Rope(rope, runtime, spec.vision.rope_axes if spec.vision else ()) for rope in ropes]

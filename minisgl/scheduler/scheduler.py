@@ -302,7 +302,7 @@ class Scheduler:
             self.totals.cached_tokens += hit.num_tokens
         history = list(tokens) if request.params.has_penalties else []
         sampling = request.params, request.noise_key, request.stop_ids, len(request.prompt), history
-        plan.joins.append(Join(lease.slot, *sampling, request.segments, without_pixels(request.images)))
+        plan.joins.append(Join(lease.slot, *sampling, request.pooling, without_pixels(request.images)))
         return lease
 
     def _match(self, sequence: Sequence) -> Hit:

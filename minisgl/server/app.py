@@ -18,6 +18,7 @@ from minisgl.server.page import routes as chat_page
 from minisgl.server.protocols.anthropic import api as anthropic_api
 from minisgl.server.protocols.openai import api as openai_api
 from minisgl.server.protocols.openai import tokenizer_api
+from minisgl.server.protocols.pooling import api as pooling_api
 from minisgl.server.protocols.responses import api as responses_api
 from minisgl.server.protocols.sglang import api as generate_api
 
@@ -29,6 +30,7 @@ def create_app(client: EngineClient) -> FastAPI:
         responses_api,
         anthropic_api,
         generate_api,
+        pooling_api,
         tokenizer_api,
         operations_api,
         chat_page,

@@ -10,22 +10,30 @@ from minisgl.server.http.errors import ANTHROPIC_PATH, AnthropicErrorBody, Error
 from minisgl.server.protocols.anthropic.api import MessagesBody
 from minisgl.server.protocols.openai.api import ChatBody, CompletionBody
 from minisgl.server.protocols.openai.tokenizer_api import DetokenizeBody, TokenizeBody
+from minisgl.server.protocols.pooling.api import EmbeddingsBody, RerankBody, ScoreBody
 from minisgl.server.protocols.responses.api import ResponsesBody
 from minisgl.server.protocols.sglang.api import GenerateBody
 
-_BODIES = MappingProxyType(
+_STREAMED = MappingProxyType(
     {
         "/v1/chat/completions": ChatBody,
         "/v1/completions": CompletionBody,
         "/generate": GenerateBody,
         "/v1/responses": ResponsesBody,
         "/v1/messages": MessagesBody,
+    }
+)
+_BODIES = MappingProxyType(
+    {
+        **_STREAMED,
         "/v1/messages/count_tokens": MessagesBody,
         "/tokenize": TokenizeBody,
         "/detokenize": DetokenizeBody,
+        "/v1/embeddings": EmbeddingsBody,
+        **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
+        **dict.fromkeys(("/score", "/v1/score"), ScoreBody),
     }
 )
-_NEVER_STREAMED = frozenset({"/v1/messages/count_tokens", "/tokenize", "/detokenize"})
 
 
 def describe_api(app: FastAPI, has_key: bool) -> dict[str, Any]:
@@ -41,7 +49,7 @@ def describe_api(app: FastAPI, has_key: bool) -> dict[str, Any]:
             operation["responses"]["default"] = {"description": "An error", "content": _as_json(error)}
     for path, body in zip(_BODIES, bodies, strict=True):
         paths[path]["post"]["requestBody"] = {"required": True, "content": _as_json(body)}
-        if path not in _NEVER_STREAMED:
+        if path in _STREAMED:
             paths[path]["post"]["responses"]["200"]["content"]["text/event-stream"] = {}
     if has_key:
         description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

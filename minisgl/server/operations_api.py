@@ -59,7 +59,12 @@ def routes(client: EngineClient) -> APIRouter:
     @router.get("/get_model_info")
     async def model_info() -> dict[str, Any]:
         path = client.config.model_path
-        return {"model_path": path, "tokenizer_path": client.config.tokenizer or path, "is_generation": True}
+        generates = not client.pooling or client.pooling.generates
+        return {
+            "model_path": path,
+            "tokenizer_path": client.config.tokenizer or path,
+            "is_generation": generates,
+        }
 
     @router.get("/version")
     async def version() -> dict[str, str]:

@@ -16,9 +16,11 @@ from minisgl.core.errors import PromptTooLongError, one_line
 from minisgl.core.images import PromptImage
 from minisgl.core.messages import Chat, Request, Submission, Vocabulary
 from minisgl.core.model_spec import Checkpoint
+from minisgl.core.pooling import PoolingParams, require_task
 from minisgl.text.grammars.schemas import check_offer
 from minisgl.text.harmony.formats import HarmonyFormats
 from minisgl.text.model_formats import ModelFormats
+from minisgl.text.pooling_prompts import PoolingPrompts
 from minisgl.text.server_defaults import check_default_kwargs, params_under_flags, with_default_kwargs
 from minisgl.text.templates.chat_template import ChatTemplate
 from minisgl.text.templates.render_limit import render_time_limit
@@ -60,6 +62,9 @@ class Encoder:
             if self.harmony or not isinstance(self.template, ChatTemplate):
                 raise StartupError("images need a Jinja chat template; see --language-model-only")
             self.images = PromptImages(vision, self.template)
+        self.pooling = pooling = checkpoint.spec.pooling
+        is_causal = not checkpoint.spec.encoder
+        self.pooling_prompts = pooling and PoolingPrompts(pooling, tokenizer, self.template.source, is_causal)
         self.context = config.max_seq_len_override or checkpoint.spec.max_positions
         self.vocab_size = checkpoint.spec.vocab_size
         token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=self.vocab_size)]
@@ -70,6 +75,9 @@ class Encoder:
 
     def encode(self, submission: Submission) -> list[Request]:
         """Validate and tokenize a submission, and return a request for each choice. Raises RequestError."""
+        if submission.pooling:
+            return [self._to_pool(submission, submission.pooling)]
+        require_task(self.pooling, "generate")
         params, field = params_under_flags(submission, self.config), submission.prompt_field
         context = submission.max_seq_len or self.context
         text, prompt, images = self.tokenize(submission, context)
@@ -130,6 +138,27 @@ class Encoder:
     def vocabulary(self) -> Vocabulary:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return Vocabulary(backend.to_str() if backend else None, self.vocab_size, sorted(self.eos_ids))
+
+    def _to_pool(self, submission: Submission, params: PoolingParams) -> Request:
+        require_task(self.pooling, "embed" if params.query is None else "score")
+        assert self.pooling_prompts and not isinstance(submission.prompt, Chat)
+        field, context = submission.prompt_field, submission.max_seq_len or self.context
+
+        def encode(text: str) -> list[int]:
+            if params.may_truncate:  # nothing beyond this is kept
+                return self._encode_text(text[: _MAX_CHARACTERS_PER_TOKEN * max(context, 2048)], False, field)
+            self._check_characters(len(text), context, field)
+            self._check_tokens(text, context, field)
+            return self._encode_text(text, False, field)
+
+        ids, options = self.pooling_prompts.tokenize(submission.prompt, params, encode, context, field)
+        if not ids:
+            raise RequestError(f"{field} is empty: it must give at least one token", field)
+        self._check_ids(ids, field)
+        (id,), salt, client = submission.ids, submission.cache_salt, submission.client
+        return Request(
+            id, ids, submission.params, 0, frozenset(), field, salt, client=client, pooling=options
+        )
 
     def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):

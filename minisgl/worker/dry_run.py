@@ -17,6 +17,10 @@ def plan_without_loading(config: Config, spec: ModelSpec, checkpoint: Checkpoint
     `checkpoint` is what `find_on_disk` found. Without one, the plan is from the config alone.
     """
     models = [_with_headers(config, spec, checkpoint)]
+    if spec.encoder:
+        from minisgl.worker.pooling.encoder_worker import plan_encoder  # transformers takes seconds to import
+
+        return plan_encoder(config, *models[0])
     if of_draft := draft_config(config):
         with blaming_the_draft():
             draft_spec, draft = read_spec(of_draft), find_on_disk(of_draft)

@@ -61,7 +61,7 @@ class ImageRunner:
     ) -> None:
         self.vision, self.device, self.dtype = vision, runtime.device, runtime.dtype
         self.tower = build_tower(vision, runtime.dtype, runtime.device)
-        load_module(self.tower, files)
+        load_module(self.tower, files, runtime)
         self.bidirectional = bool(capacity.images and capacity.images.bidirectional)
         self.encoded: dict[bytes, Tensor] = {}  # by digest
         self.positions = _Positions(capacity, runtime.device) if vision.rope_axes else None

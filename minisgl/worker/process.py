@@ -13,10 +13,11 @@ import torch
 from minisgl.child import ChildArgs, run_as_child
 from minisgl.core.plan import Marker, Masks, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
+from minisgl.distributed.group import Group
 from minisgl.distributed.rendezvous import TcpRendezvous, join_group
 from minisgl.transport import Inbox, Network, Outbox
 from minisgl.worker.device import choose_device
-from minisgl.worker.worker import Worker
+from minisgl.worker.selection import make_worker
 
 _PEER_FAILURE_WAIT_SECONDS = 5
 
@@ -40,14 +41,15 @@ def run_rank(args: ChildArgs, place: str | Network, rendezvous: str | TcpRendezv
     try:
         device = choose_device(config, args.checkpoint.spec, rank)
         group = join_group(config, rank, device, rendezvous)
-        _serve(Worker(config, args.checkpoint, group), place)
+        _serve(args, group, place)
     except PeerError:
         # Another rank failed. Wait, so that the parent sees that one die first and reports its error.
         time.sleep(_PEER_FAILURE_WAIT_SECONDS)
         raise
 
 
-def _serve(worker: Worker, place: str | Network) -> None:
+def _serve(args: ChildArgs, group: Group, place: str | Network) -> None:
+    worker = make_worker(args.config, args.checkpoint, group)
     leads = worker.group.rank == 0
     inbox = Inbox(place, f"worker-{worker.group.rank}", StepPlan | Masks | Marker)
     others = [Outbox(place, f"worker-{rank}") for rank in range(1, worker.group.size) if leads]

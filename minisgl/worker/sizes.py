@@ -34,7 +34,7 @@ def fixed_parts(
     """The bytes of everything but the KV cache, which gets what these leave. A second model is the draft."""
     (model, *drafts), on_gpu = models, runtime.device.type != "cpu"
     context, per_token = capacity.max_seq_len, sum(one.activation_bytes for one in models)
-    logits = 4 * logit_rows(capacity) * model.spec.vocab_size
+    logits = 4 * logit_rows(capacity) * model.spec.output_size
     logprobs = logits * (2 if capacity.max_draft_tokens else 1)  # and the penalties' counts
     gathered = 5 * logits // 2 if runtime.group.size > 1 else 0
     copied_tokens = max(backend.scratch_tokens(context) for backend in backends[0])

@@ -24,6 +24,7 @@ from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
 from minisgl.worker.model_runner import ModelRunner
 from minisgl.worker.model_setup import plan_models
+from minisgl.worker.pooling.pooler import Pooled, Pooler
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
@@ -51,6 +52,7 @@ class _Launched(NamedTuple):
     scores: Scores | None
     prompt_scores: list[list[Scores]]
     event: torch.cuda.Event | None
+    pooled: Pooled | None
 
 
 class Worker:
@@ -63,7 +65,7 @@ class Worker:
             files = None if config.dummy_weight else WeightFiles(one)
             models.append((untie_if_different(one.spec, files, group) if files else one.spec, files))
         (main, *drafts), self.memory = plan_models(config, group, models)
-        runtime, vocab_size = main.runtime, main.spec.vocab_size
+        runtime, vocab_size = main.runtime, main.spec.output_size
         self.device, self.group = runtime.device, group
         self.capacity = capacity = self.memory.capacity
         self.chosen_flags: dict[str, str | int] = {
@@ -85,6 +87,7 @@ class Worker:
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
         self.sampler = Sampler(tables.newest, vocab_size, rows, runtime.kernels)
         self.logprobs, self.kernels = OutputLogprobs(), runtime.kernels
+        self.pooler = main.spec.pooling and Pooler(main.spec.pooling, checkpoint.folder, self.device)
         self.runner = ModelRunner(main, capacity, tables, self.sampler, self.logits)
         self.draft = (
             ModelRunner(drafts[0], capacity, tables.for_draft(), self.sampler, self.logits)
@@ -126,14 +129,15 @@ class Worker:
 
     def collect(self) -> StepResult:
         """Waits for the oldest plan's result."""
-        tokens, tops, scores, prompt_scores, event = self.in_flight.popleft()
+        tokens, tops, scores, prompt_scores, event, pooled = self.in_flight.popleft()
         if event is not None:
             event.synchronize()
-        return StepResult(
+        result = StepResult(
             tokens.tolist(),
             read_rows(scores, tops) if scores else {},
             [[entry for part in parts for entry in part.read()] for parts in prompt_scores],
         )
+        return pooled.add_to(result) if pooled else result
 
     def drain(self) -> None:
         self._awaits_masks = False
@@ -163,6 +167,7 @@ class Worker:
         plan, step, graph, prompt_scores = forwarded
         count, scores = plan.num_sampled, None
         tokens = drawn = self.sampler.drawn[:count]
+        pooled = self.pooler.of_decoder(self.logits, plan) if self.pooler else None
         if tops := self.logprobs.wanted(plan.slots[:count]):
             distributions = self.kernels.log_softmax(self.logits[:count])  # before the sampler changes them
         if count:
@@ -172,7 +177,7 @@ class Worker:
         # The copy lands in pinned memory, and is valid once the event has passed.
         tokens = tokens.to("cpu", non_blocking=True, copy=True)
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(_Launched(tokens, tops, scores, prompt_scores, event))
+        self.in_flight.append(_Launched(tokens, tops, scores, prompt_scores, event, pooled))
 
     def _warm_up(self) -> None:
         """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from minisgl.config import Config
 from minisgl.core import SamplingParams
+from minisgl.core.images import Array, ImageLimits, PromptImage
 from minisgl.core.messages import Abort, Admitted, FlushCache, Grammar, Request
 from minisgl.core.plan import Capacity
 from minisgl.engine.engine import Engine
@@ -19,6 +20,13 @@ from minisgl.scheduler import shared_prefixes
 from tests.fake_device import VOCAB, FakeDevice, FakeGrammars, oracle
 
 tokens = st.lists(st.integers(0, VOCAB - 1), max_size=10)
+PIXELS = {"pixel_values": Array("uint8", (1,), b"0")}
+MAX_IMAGE_TOKENS = 5
+
+
+def image_at(start, number):
+    """Half of the images have the length of another."""
+    return PromptImage(start, (1, 3, 3, 5, 5)[number], bytes([number]), PIXELS)
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +50,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         algorithm=st.sampled_from([None, None, "ngram", "draft"]),
         windows=st.lists(st.sampled_from([None, None, 2, 3, 7]), min_size=1, max_size=3),
         spare_states=st.sampled_from([0, 0, 1, 2, 5, 20]),
+        images=st.builds(
+            ImageLimits, st.just(MAX_IMAGE_TOKENS), st.integers(0, 9), st.integers(10, 14), st.booleans()
+        ),
     )
     def start(
         self,
@@ -55,13 +66,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         algorithm,
         windows,
         spare_states,
+        images,
     ):
         algorithm = None if spare_states else algorithm  # a hybrid refuses speculation
         capacity = Capacity(
             pool_tokens // page_size, page_size, slots, 0, chunk, min(chunk, mixed_chunk), 6, 0.02
         )
         capacity = replace(capacity, windows=(None,) if algorithm == "draft" else tuple(windows))
-        capacity = replace(capacity, num_states=slots + spare_states if spare_states else 0)
+        images = None if algorithm == "draft" else images  # the fake draft model is held to the target's KV
+        capacity = replace(capacity, num_states=slots + spare_states if spare_states else 0, images=images)
         self.capacity = replace(capacity, max_seq_len=longest_sequence(capacity, 28))
         config = Config(
             "any",
@@ -83,13 +96,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         salt=st.sampled_from(["", "", "", "other"]),
         grammar=st.sampled_from([None, None, Grammar("any", "regex")]),
         client=st.integers(0, 2),
+        pictures=st.just([]) | st.lists(st.integers(0, 4), max_size=3),
     )
-    def add(self, parent, keep, tail, max_tokens, stops, noise_key, salt, grammar, client):
+    def add(self, parent, keep, tail, max_tokens, stops, noise_key, salt, grammar, client, pictures):
         # Most prompts continue an earlier request's prompt and output, as chats do.
         earlier = self.requests[parent % len(self.requests)] if self.requests else None
         head = (earlier.prompt + self.outputs.get(earlier.id, []))[:keep] if earlier else []
+        images = [one for one in earlier.images if one.stop <= keep] if earlier else []
+        for number in pictures if self.capacity.images else ():
+            images.append(image_at(len(head), number))
+            head = head + [0] * images[-1].length
         params, stop_ids = SamplingParams(max_tokens=max_tokens), frozenset([0] if stops else [])
-        request = Request(len(self.requests), head + tail or [1], params, noise_key, stop_ids)
+        request = Request(
+            len(self.requests), head + tail or [1], params, noise_key, stop_ids, images=tuple(images)
+        )
         self.requests.append(request := replace(request, cache_salt=salt, grammar=grammar, client=client))
         (event,) = self.engine.accept([request])
         assert isinstance(event, Admitted) == (len(request.prompt) < self.capacity.max_seq_len)

@@ -14,6 +14,7 @@ from minisgl.checkpoint.folder import (
     GPTQ_CONFIG,
     MODELOPT_CONFIG,
     PARAMS,
+    POOLING_FILES,
     PREPROCESSOR,
     PROCESSOR,
     SMALL_FILES,
@@ -25,8 +26,10 @@ from minisgl.checkpoint.folder import (
     tokenizer_code,
 )
 from minisgl.checkpoint.hubs.source import HubError, Source
+from minisgl.checkpoint.pooling_files import module_files
 from minisgl.config import Config
 from minisgl.core import StartupError
+from minisgl.models.encoders.config import is_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +85,7 @@ def fetch_model(config: Config, check: Callable[[Path, Config], object]) -> Path
     else:
         return cached
 
-    check(folder, config)
+    check(_with_modules(source, folder), config)
     fetch_trusted_code(source, folder, config)
     # Only a download shows whether the hub has a set of weights.
     for weights in weight_sets(folder, config).values():
@@ -97,20 +100,26 @@ def fetch_config(config: Config) -> Path:
     """Returns the model's cached folder, with the files that describe its architecture and quantisation."""
     source = source_of(config)
     names = [CONFIG, PARAMS, MODELOPT_CONFIG, AWQ_CONFIG, GPTQ_CONFIG, PROCESSOR, PREPROCESSOR]
+    names += POOLING_FILES
     cached = source.cached_folder()
     if not cached or not config_file(cached, config).exists():
-        return source.download(names)
+        return _with_modules(source, source.download(names))
     is_known = (cached / MODELOPT_CONFIG).is_file() or source.is_known_absent(cached, MODELOPT_CONFIG)
     if not is_known and not can_start(cached, config):  # another program may have fetched config.json alone
         with contextlib.suppress(HubError):
-            return source.download(names, OPTIONAL_TIMEOUT)
-    return cached
+            return _with_modules(source, source.download(names, OPTIONAL_TIMEOUT))
+    return _with_modules(source, cached)
+
+
+def _with_modules(source: Source, folder: Path) -> Path:
+    """Fetches the files that sentence-transformers keeps in subfolders, which only modules.json names."""
+    return folder if has_files(folder, names := module_files(folder)) else source.download(names)
 
 
 def can_start(folder: Path, config: Config) -> bool:
     """Whether the folder has a config, a tokenizer and all the weights."""
     needed = [config_file(folder, config).name, *_trusted_code(folder, config)]
-    needed += chosen_weights(folder, config)[1]
+    needed += chosen_weights(folder, config)[1] + module_files(folder)
     return has_tokenizer(folder, config) and has_files(folder, needed)
 
 
@@ -133,7 +142,12 @@ def _optional_files(folder: Path, config: Config) -> list[str]:
         names.append("special_tokens_map.json")
     if tokenizer != "tokenizer.json":
         names += ["added_tokens.json", "merges.txt"]
-    if "vision_config" in read_optional_json(folder / CONFIG) and not (folder / PREPROCESSOR).exists():
+    if is_encoder(model := read_optional_json(folder / CONFIG)) or config.chosen_task not in (
+        "auto",
+        "generate",
+    ):
+        names += POOLING_FILES
+    if "vision_config" in model and not (folder / PREPROCESSOR).exists():
         names += [PROCESSOR, PREPROCESSOR]
     return names
 

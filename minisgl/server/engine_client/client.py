@@ -49,6 +49,7 @@ class EngineClient:
         self.config = config
         self.model_name = config.model_names[0]
         self.sampling_defaults: dict[str, Any] = checkpoint.sampling_defaults
+        self.pooling = checkpoint.spec.pooling
         self.max_images = config.max_images if checkpoint.spec.vision else 0  # in one prompt
         self.max_seq_len = 0  # known once the engine is ready
         self.status: Status | None = None  # the scheduler's latest

@@ -17,6 +17,7 @@ from minisgl.server.page.routes import routes
 PREFIX = "/behind/a/proxy"
 DONE = b"data: [DONE]\n\n"
 HANG_UP = None
+PHONE = {"width": 360, "height": 640}
 GAUGES = {"requests_running": 0, "requests_waiting": 0, "kv_tokens_in_use": 0, "kv_tokens": 64}
 
 
@@ -50,7 +51,7 @@ class Backend:
 
     def reset(self):
         self.model, self.key, self.is_up, self.refusal = "acme/first", None, True, None
-        self._requests = SimpleQueue()
+        self.image_limits, self._requests = None, SimpleQueue()
 
     def next_request(self):
         """Waits for a chat request, and returns its body. `feed` then goes to its stream."""
@@ -77,7 +78,7 @@ class Backend:
         return PlainTextResponse("".join(f"minisgl_{name} {value}\n" for name, value in GAUGES.items()))
 
     async def _models(self):
-        return {"data": [{"id": self.model}]}
+        return {"data": [{"id": self.model, "image_limits": self.image_limits}]}
 
     async def _chat(self, request: Request):
         stream, refusal = SimpleQueue(), self.refusal

@@ -25,7 +25,7 @@ export class Api extends EventTarget {
 
   async model() {
     const response = await this.#call("v1/models", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
-    return (await response.json()).data[0].id;
+    return (await response.json()).data[0];
   }
 
   /** Yields each event of a chat completion, with the time at which it arrived. */

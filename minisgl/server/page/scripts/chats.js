@@ -1,13 +1,16 @@
 // Past chats. A chat is a tree of turns, each a message and its reply: Retry and Edit add a sibling.
 // A turn has a key of its own, and only the tab that made it changes it, so two tabs can't overwrite each other.
 
-import { VERSION, browserStore } from "./storage.js";
+import { Images, imageIds } from "./images.js";
+import { VERSION, browserStore, newId } from "./storage.js";
 
 const KEY = "turn.";
 const TEXTS = ["id", "chat", "prompt", "reasoning", "answer", "model", "stats", "ending"];
+const UNSENT_IMAGE_MS = 7 * 24 * 3600 * 1000;
 
 /** Sends "change" when a turn comes or goes, another tab changes one, or saving starts or stops failing. */
 export class Chats extends EventTarget {
+  images = new Images();
   #turns = new Map();
   #unsaved = new Set();
 
@@ -19,17 +22,18 @@ export class Chats extends EventTarget {
       this.#saveRest();
       this.#changed();
     });
+    this.images.addEventListener("change", () => this.#changed());
   }
 
   get hasUnsaved() {
-    return this.#unsaved.size > 0;
+    return this.#unsaved.size > 0 || this.images.hasUnsaved;
   }
 
   /** Adds a turn after `parent`, or with none at the start of `chat`, or with neither in a new chat. */
-  add({ parent, chat, ...texts }) {
-    const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36); // randomUUID needs HTTPS
+  add({ parent, chat, images = [], ...texts }) {
+    const id = newId();
     const blank = Object.fromEntries(TEXTS.map((name) => [name, ""]));
-    const turn = { ...blank, ...texts, id, chat: chat ?? id, parent: parent ?? null, time: Date.now() };
+    const turn = { ...blank, ...texts, images, id, chat: chat ?? id, parent: parent ?? null, time: Date.now() };
     this.save([turn]);
     return turn;
   }
@@ -38,6 +42,7 @@ export class Chats extends EventTarget {
   save(thread) {
     const state = () => `${this.#turns.size} ${this.hasUnsaved}`, before = state();
     for (const turn of thread.filter((turn) => turn === thread.at(-1) || !this.#turns.has(turn.id))) {
+      if (!this.#turns.has(turn.id)) this.images.save(turn.images);
       this.#turns.set(turn.id, turn);
       this.#unsaved.add(turn);
     }
@@ -51,8 +56,21 @@ export class Chats extends EventTarget {
       this.#unsaved.delete(turn);
       browserStore.remove(KEY + turn.id);
     }
+    this.releaseImages(turns.flatMap((turn) => turn.images));
     this.#saveRest();
     this.#changed();
+  }
+
+  /** Deletes those of the images that no turn has. */
+  releaseImages(ids) {
+    const used = this.#imageIds();
+    this.images.remove(ids.filter((id) => !used.has(id)));
+  }
+
+  /** Deletes the images of messages that closed tabs never sent. Only its age tells them from an open tab's. */
+  async releaseOldImages(draft) {
+    const old = await this.images.addedBefore(Date.now() - UNSENT_IMAGE_MS);
+    if (!browserStore.hasNewerData()) this.releaseImages(old.filter((id) => !draft.includes(id)));
   }
 
   /** The conversation that runs through a turn, and on through the newest turns after it. */
@@ -75,8 +93,17 @@ export class Chats extends EventTarget {
     return [...Map.groupBy(this.#oldestFirst(), (turn) => turn.chat).values()].sort((a, b) => b.at(-1).time - a.at(-1).time);
   }
 
-  toJSON() {
-    return { version: VERSION, turns: this.list().flat() };
+  /** Every turn and image, as JSON. It is joined from parts, as the images may not fit in one string. */
+  async toBlob() {
+    const turns = JSON.stringify(this.list().flat(), null, 1);
+    const images = await Promise.all([...this.#imageIds()].map(async (id, index) => (
+      `${index ? "," : ""}\n${JSON.stringify(id)}: ${JSON.stringify(await this.images.url(id) ?? null)}`
+    )));
+    return new Blob([`{"version": ${VERSION}, "turns": ${turns}, "images": {`, ...images, "}}"], { type: "application/json" });
+  }
+
+  #imageIds() {
+    return new Set([...this.#turns.values()].flatMap((turn) => turn.images));
   }
 
   #oldestFirst(wanted = () => true) {
@@ -87,7 +114,7 @@ export class Chats extends EventTarget {
     if (!name.startsWith(KEY)) return;
     const id = name.slice(KEY.length), turn = browserStore.read(name);
     if (TEXTS.every((field) => typeof turn?.[field] === "string")) {
-      this.#turns.set(id, Object.assign(this.#turns.get(id) ?? {}, turn));
+      this.#turns.set(id, Object.assign(this.#turns.get(id) ?? {}, turn, { images: imageIds(turn.images) }));
     } else {
       this.#turns.delete(id);
     }

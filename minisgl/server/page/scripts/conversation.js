@@ -43,10 +43,10 @@ export class Conversation extends EventTarget {
     this.draw();
   }
 
-  /** Sends a message, unless a setting is wrong or a reply is streaming. Calls `takeBack` if it gets no reply. */
-  send(prompt, takeBack) {
+  /** Sends a {prompt, images}, unless a setting is wrong or a reply is streaming. Calls `takeBack` if it gets no reply. */
+  send(message, takeBack) {
     const last = this.thread.at(-1);
-    return !this.busy && this.#ask({ prompt, chat: last?.chat, parent: last?.id }, takeBack);
+    return !this.busy && this.#ask({ ...message, chat: last?.chat, parent: last?.id }, takeBack);
   }
 
   stop(turns = this.thread) {
@@ -83,12 +83,13 @@ export class Conversation extends EventTarget {
   }
 
   #viewOf(turn) {
-    return new TurnView(turn, {
+    return new TurnView(turn, { chats: this.#chats, status: this.#status }, {
       opened: () => this.#follower.stay(),
-      resend: (prompt) => {
-        const takeBack = () => prompt !== turn.prompt && this.#views.get(turn)?.edit(prompt);
+      resend: (message) => {
+        const edited = message.prompt !== turn.prompt || String(message.images) !== String(turn.images);
+        const takeBack = () => edited && this.#views.get(turn)?.edit(message);
         const replaced = this.thread;
-        if (this.#ask({ prompt, chat: turn.chat, parent: turn.parent }, takeBack)) this.stop(replaced);
+        if (this.#ask({ ...message, chat: turn.chat, parent: turn.parent }, takeBack)) this.stop(replaced);
       },
       step: (by) => {
         const versions = this.#chats.versions(turn), version = versions[versions.indexOf(turn) + by];
@@ -113,12 +114,12 @@ export class Conversation extends EventTarget {
     this.show(turn);
     this.#follower.follow();
 
-    const events = this.#api.chat(requestBody(thread, settings), controller.signal);
+    const events = this.#request(thread, settings, controller.signal);
     const error = await receive(turn, events, controller.signal, () => this.#drawRepliesSoon());
     if (!this.#streams.delete(turn)) return; // its chat was deleted
 
     const shown = this.thread.at(-1) === turn;
-    if (error && shown) this.#status.showError(explain(error, thread.length > 1), error);
+    if (error && shown) this.#status.showError(explain(error, thread), error);
     if (shown && !turn.stats) {
       this.show(shownBefore);
       this.#chats.remove([turn]);
@@ -127,6 +128,10 @@ export class Conversation extends EventTarget {
       this.#chats.save(thread);
       this.draw();
     }
+  }
+
+  async *#request(thread, settings, signal) {
+    yield* this.#api.chat(await requestBody(thread, settings, this.#chats.images), signal);
   }
 
   #drawRepliesSoon() {

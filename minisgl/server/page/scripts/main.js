@@ -1,9 +1,11 @@
 // Puts the page together, and runs the message box.
 
 import { Api } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { Chats } from "./chats.js";
 import { Conversation } from "./conversation.js";
 import { $ } from "./dom.js";
+import { imageIds } from "./images.js";
 import { ignoreSecondClicks, submitOnEnter } from "./input.js";
 import { Settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
@@ -13,7 +15,7 @@ import { tabStore, takeUnversioned } from "./storage.js";
 const api = new Api(), chats = new Chats(), settings = new Settings(), status = new Status(api);
 const conversation = new Conversation({ api, chats, settings, status });
 const sidebar = new Sidebar(chats, (turns) => conversation.remove(turns));
-const draft = $("#draft");
+const draft = $("#draft"), attachments = new Attachments($("#composer"), { chats, status }, document);
 
 conversation.addEventListener("draw", () => {
   $("#send").hidden = conversation.busy;
@@ -25,10 +27,16 @@ conversation.addEventListener("draw", () => {
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
   draft.focus();
-  const prompt = draft.value;
+  const prompt = draft.value, images = attachments.ids;
   // A message that gets no reply returns to the box, ahead of anything typed since.
-  const takeBack = () => (draft.value = [prompt, draft.value].filter(Boolean).join("\n\n"));
-  if (prompt.trim() && conversation.send(prompt, takeBack)) draft.value = "";
+  const takeBack = () => {
+    draft.value = [prompt, draft.value].filter(Boolean).join("\n\n");
+    attachments.set([...images, ...attachments.ids]);
+  };
+  if ((prompt.trim() || images.length) && conversation.send({ prompt, images }, takeBack)) {
+    draft.value = "";
+    attachments.set([]);
+  }
 };
 $("#stop").onclick = () => {
   conversation.stop();
@@ -42,9 +50,12 @@ submitOnEnter(draft);
 ignoreSecondClicks();
 // A phone may drop a hidden tab without a "pagehide".
 for (const type of ["pagehide", "visibilitychange"]) addEventListener(type, () => tabStore.write("draft", draft.value));
+attachments.addEventListener("change", () => tabStore.write("images", attachments.ids));
 addEventListener("beforeunload", (event) => chats.hasUnsaved && event.preventDefault());
 
 draft.value = tabStore.read("draft") ?? "";
+attachments.set(imageIds(tabStore.read("images")));
+chats.releaseOldImages(attachments.ids);
 conversation.draw();
 
 const old = takeUnversioned();

@@ -1,10 +1,10 @@
 // Streams a reply into its turn, and words its figures and its failures.
 
 /** The request's body for the reply to a thread's last turn. */
-export function requestBody(thread, { system, thinking, numbers }) {
+export async function requestBody(thread, { system, thinking, numbers }, images) {
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const turn of thread) {
-    messages.push({ role: "user", content: turn.prompt }, { role: "assistant", content: turn.answer });
+    messages.push({ role: "user", content: await content(turn, images) }, { role: "assistant", content: turn.answer });
   }
   messages.pop();
   const body = { messages, stream: true, stream_options: { include_usage: true } };
@@ -12,6 +12,14 @@ export function requestBody(thread, { system, thinking, numbers }) {
   // Numbers go in as their digits, since a JavaScript number would round a seed above 2^53.
   const fields = Object.entries(numbers).map(([name, digits]) => `,"${name}":${digits}`);
   return `${JSON.stringify(body).slice(0, -1)}${fields.join("")}}`;
+}
+
+async function content({ prompt, images: ids }, images) {
+  if (!ids.length) return prompt;
+  const urls = await Promise.all(ids.map((id) => images.url(id)));
+  if (!urls.every(Boolean)) throw new Error("An image of this chat is missing from this browser. Remove it from its message.");
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return prompt.trim() ? [...parts, { type: "text", text: prompt }] : parts;
 }
 
 /** Fills `turn` from `events`, calling `grew` after each. Returns the error that ended it, unless `signal` did. */
@@ -48,13 +56,16 @@ function figures({ sent, first, last, usage }) {
 }
 
 /** The failure in a person's words, where the server's are meant for a program's author. */
-export function explain(error, hasHistory) {
+export function explain(error, thread) {
+  const hasHistory = thread.length > 1, hasImages = thread.some((turn) => turn.images.length);
+  if (hasImages && error.status === 413) return `This chat's images are too large to send together: ${error.message}`;
   const limit = error.message.match(/maximum context length is (\d+) tokens/)?.[1];
   if (limit || error.status === 413) {
     const model = limit ? `the model, which reads up to ${Number(limit).toLocaleString()} tokens` : "the model";
-    return hasHistory
+    const advice = hasHistory
       ? `This chat has grown too long for ${model}. Shorten your message, or start a new chat.`
       : `This message is too long for ${model}. Shorten it, and send it again.`;
+    return hasImages ? `${advice} Images count towards its length.` : advice;
   }
   if (error.status === 401) return "Not sent: this server needs its API key.";
   if (error.status === 429) return "The server is busy. Try again in a moment.";

@@ -6,7 +6,7 @@ import { browserStore } from "./storage.js";
 const TITLE_LENGTH = 80;
 const hasColumn = matchMedia("(width >= 64rem)"); // as in style.css
 
-const titleOf = (turns) => turns[0].prompt.trim().slice(0, TITLE_LENGTH).replace(/\s+/g, " ");
+const titleOf = (turns) => turns[0].prompt.trim().slice(0, TITLE_LENGTH).replace(/\s+/g, " ") || "Image";
 
 export class Sidebar {
   #chats;
@@ -59,8 +59,8 @@ export class Sidebar {
   }
 }
 
-function download(chats) {
-  const href = URL.createObjectURL(new Blob([JSON.stringify(chats, null, 1)], { type: "application/json" }));
+async function download(chats) {
+  const href = URL.createObjectURL(await chats.toBlob());
   Object.assign(document.createElement("a"), { href, download: "minisgl-chats.json" }).click();
   URL.revokeObjectURL(href);
 }

@@ -6,6 +6,7 @@ import { $ } from "./dom.js";
 const POLL_MS = 2000;
 
 export class Status {
+  imageLimits = null; // {count, bytes}, if the model reads images
   #api;
   #wasDown = false;
 
@@ -50,7 +51,10 @@ export class Status {
       const gauge = await this.#api.gauges();
       if (gauge("recovering")) return this.#showDown("The workers are restarting…");
       if (!gauge("kv_tokens")) return this.#showDown("The model is loading…");
-      $("#model").textContent = $("#model").title = await this.#api.model();
+      const model = await this.#api.model();
+      $("#model").textContent = $("#model").title = model.id;
+      this.imageLimits = model.image_limits;
+      document.body.classList.toggle("reads-images", Boolean(this.imageLimits));
       $("#load").textContent = `${gauge("requests_running")} running · ${gauge("requests_waiting")} waiting · `
         + `KV ${gauge("kv_tokens_in_use").toLocaleString()} of ${gauge("kv_tokens").toLocaleString()} tokens`;
       if (wasDown && this.#wasDown) this.showError("");

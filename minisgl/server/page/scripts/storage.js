@@ -47,6 +47,18 @@ class Store {
 export const browserStore = new Store("localStorage");
 export const tabStore = new Store("sessionStorage");
 
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36); // randomUUID needs HTTPS
+
+/** Opens an IndexedDB database with one store, of the same name. */
+export function openDatabase(name) {
+  return new Promise((resolve, reject) => {
+    const request = indexedDB.open(PREFIX + name);
+    request.onupgradeneeded = () => request.result.createObjectStore(name);
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+}
+
 /** Takes the {turns, draft, settings} that the page kept in a tab before its format had a version, if any. */
 export function takeUnversioned() {
   const state = attempt(() => JSON.parse(sessionStorage.getItem("minisgl")), null);

@@ -1,5 +1,6 @@
 // Draws one turn: the message, its editor, the reply and their buttons.
 
+import { Attachments, thumbnails } from "./attachments.js";
 import { copy } from "./clipboard.js";
 import { $, fromTemplate } from "./dom.js";
 import { submitOnEnter } from "./input.js";
@@ -8,29 +9,33 @@ import { MarkdownView } from "./markdown.js";
 export class TurnView {
   element = fromTemplate("#turn");
   #turn;
+  #attachments;
   #reasoning = new MarkdownView(this.#part(".reasoning"));
   #answer = new MarkdownView(this.#part(".answer"));
 
-  /** Its buttons call `resend(prompt)`, `step(by)` to go to another version, and `opened()` when it unfolds. */
-  constructor(turn, { resend, step, opened }) {
+  /** Its buttons call `resend({prompt, images})`, `step(by)` to go to another version, and `opened()` when it unfolds. */
+  constructor(turn, { chats, status }, { resend, step, opened }) {
     this.#turn = turn;
-    const box = this.#part(".editor textarea");
+    this.#attachments = new Attachments(this.#part(".editor"), { chats, status });
+    const box = this.#part(".editor textarea"), message = { prompt: turn.prompt, images: turn.images };
     this.#part(".prompt").textContent = turn.prompt;
+    this.#part(".question .images").append(...thumbnails(turn.images, chats.images));
     this.#part(".copy-prompt").onclick = ({ target }) => copy(turn.prompt, target);
     this.#part(".copy-answer").onclick = ({ target }) => copy(turn.answer, target);
-    this.#part(".retry").onclick = () => resend(turn.prompt);
+    this.#part(".retry").onclick = () => resend(message);
     this.#part(".previous").onclick = () => step(-1);
     this.#part(".next").onclick = () => step(1);
     this.#part("details").ontoggle = () => this.drawReply();
     this.#part("summary").onclick = () => this.element.ariaBusy === "true" || opened();
     this.#part(".edit").onclick = () => {
       opened();
-      this.edit(turn.prompt);
+      this.edit(message);
     };
     this.#part(".cancel").onclick = () => this.#showEditor(false);
     this.#part(".editor").onsubmit = (event) => {
       event.preventDefault();
-      if (box.value.trim()) resend(box.value);
+      const images = this.#attachments.ids;
+      if (box.value.trim() || images.length) resend({ prompt: box.value, images });
     };
     box.onkeydown = ({ key, isComposing }) => key === "Escape" && !isComposing && this.#showEditor(false);
     submitOnEnter(box);
@@ -58,8 +63,9 @@ export class TurnView {
     this.#answer.show(this.#turn.answer);
   }
 
-  edit(text) {
-    this.#part(".editor textarea").value = text;
+  edit({ prompt, images }) {
+    this.#part(".editor textarea").value = prompt;
+    this.#attachments.set(images);
     this.#showEditor(true);
   }
 
@@ -70,6 +76,7 @@ export class TurnView {
   }
 
   #showEditor(open) {
+    if (!open) this.#attachments.set([]);
     this.#part(".editor").hidden = !open;
     this.#part(".question").hidden = open;
     this.#part(open ? ".editor textarea" : ".edit").focus();

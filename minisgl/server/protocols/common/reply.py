@@ -59,7 +59,7 @@ class NamedEventFormat(WireFormat, Protocol):
     def failure(self, choices: list[Completion], error: Exception) -> Iterable[Event]: ...
 
 
-class _WhileConnected(Response, ABC):
+class WhileConnected(Response, ABC):
     """A response whose work is cancelled when the client disconnects.
 
     It is plain ASGI, because it must notice a disconnect while it has nothing to send.
@@ -80,7 +80,7 @@ class _WhileConnected(Response, ABC):
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
-class TokenizerReply(_WhileConnected):
+class TokenizerReply(WhileConnected):
     """Answers a request with a tokenizer query. `to_body` builds the body from the query's result."""
 
     def __init__(self, client: EngineClient, question: Question, to_body: Callable[[Any], Any]) -> None:
@@ -97,7 +97,7 @@ class TokenizerReply(_WhileConnected):
         await Response(body, media_type="application/json")(scope, receive, send)
 
 
-class Reply(_WhileConnected):
+class Reply(WhileConnected):
     """Submits a request to the engine, and sends its output in the format `wire`."""
 
     def __init__(

@@ -1,0 +1,1 @@
+"""Embeddings as at OpenAI, reranking as at Cohere, and scores as in vLLM."""

@@ -1,0 +1,1 @@
+"""Workers' part in embedding and reranking."""

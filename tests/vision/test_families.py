@@ -1,0 +1,161 @@
+"""Each family gives transformers' logprobs, in chunks and from the prefix cache."""
+
+import shutil
+
+import pytest
+import torch
+
+from minisgl import LLM, SamplingParams
+from minisgl.core import RequestError, StartupError
+from minisgl.core.messages import Chat, Submission
+from minisgl.worker.warm_up import image_plans
+from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.vision.checkpoints import FAMILIES, IMAGE_TOKEN, Reference, picture, user
+
+PARAMS = SamplingParams(
+    max_tokens=6, temperature=1, seed=1, logprobs=5, ignore_eos=True, logit_bias={IMAGE_TOKEN: -100}
+)
+A, B, C = picture(1), picture(2), picture(3, (30, 70))
+QUESTION = "What do these pictures have in common, and how do they differ?"
+TINY_POOL = {"dtype": "float32", "num_pages": 1024, "max_running_requests": 4}
+
+
+def assert_like_transformers(llm, reference, *prompts):
+    outputs = llm.chat([[user(*parts)] for parts in prompts], PARAMS)
+    for parts, output in zip(prompts, outputs, strict=True):
+        length, expected = reference.logprobs(parts, output["token_ids"])
+        assert output["prompt_tokens"] == length
+        for row, entry in zip(expected, output["logprobs"], strict=True):
+            top = entry["top_logprobs"]
+            torch.testing.assert_close(torch.tensor([*top.values()]), row[[*top]], atol=2e-4, rtol=0)
+    return outputs
+
+
+def count_encodings(llm):
+    calls = []
+    llm._engine.executor.runner.images.tower.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_equals_transformers(vision_checkpoint, family):
+    reference = Reference(folder := vision_checkpoint(family))
+    with LLM(folder, max_prefill_length=13, **TINY_POOL) as llm:
+        calls = count_encodings(llm)
+        first, *_ = assert_like_transformers(llm, reference, ["See", A, C, QUESTION], ["Only text"], [C])
+        num_encoded = len(calls)
+        (again,) = assert_like_transformers(llm, reference, ["See", A, C, QUESTION + " And why?"])
+        assert again["cached_tokens"] >= first["prompt_tokens"] - len(QUESTION) and len(calls) == num_encoded
+        # The same tokens, and another picture.
+        (other,) = assert_like_transformers(llm, reference, ["See", B, C, QUESTION])
+        assert other["cached_tokens"] < 16 and other["logprobs"] != first["logprobs"]
+
+
+@pytest.mark.parametrize(("family", "num_pages"), [("qwen3_vl", 6), ("gemma3", 5)])
+def test_preemption_and_a_hit_that_ends_inside_an_image(vision_checkpoint, family, num_pages):
+    reference = Reference(folder := vision_checkpoint(family))
+    with LLM(folder, dtype="float32", num_pages=num_pages, page_size=20) as llm:
+        assert_like_transformers(llm, reference, [A, "One"])
+        (output,) = assert_like_transformers(llm, reference, [A, "Two"])
+        assert output["cached_tokens"] == 20
+        params = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True)
+        chats = [[user(picture(seed, (16, 16)))] for seed in range(4)]
+        together = [one["token_ids"] for one in llm.chat(chats, params)]
+        assert llm._engine.scheduler.totals.preemptions
+        assert together == [llm.chat(chat, params)[0]["token_ids"] for chat in chats]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma4", marks=pytest.mark.slow)])
+def test_two_ranks(vision_checkpoint, family):
+    with LLM(folder := vision_checkpoint(family), tp=2, max_prefill_length=13, **TINY_POOL) as llm:
+        assert_like_transformers(llm, Reference(folder), [A, QUESTION, C], ["Only text"])
+
+
+@pytest.mark.parametrize("algorithm", ["ngram", "draft"])
+def test_speculation_changes_nothing(vision_checkpoint, tmp_path, algorithm):
+    folder, chat = vision_checkpoint("qwen3_vl"), [user(A, "abc abc abc")]
+    params = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    with LLM(folder, **TINY_POOL) as llm:
+        expected = llm.chat(chat, params)[0]["token_ids"]
+    small = {"tokenizer": llm.tokenizer, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+    draft = write_checkpoint(tmp_path, **small) if algorithm == "draft" else None
+    with LLM(folder, speculative_algorithm=algorithm, speculative_draft_model_path=draft, **TINY_POOL) as llm:
+        assert llm.chat(chat, params)[0]["token_ids"] == expected
+        assert llm._engine.scheduler.totals.proposed_tokens
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4", "smolvlm"])
+def test_warming_up_takes_the_largest_image_with_dummy_weights(vision_checkpoint, family):
+    with LLM(vision_checkpoint(family), dummy_weight=True, **TINY_POOL) as llm:
+        worker = llm._engine.executor
+        image = worker.runner.images.largest_image()
+        assert image.length >= 0.8 * worker.capacity.images.max_tokens
+        worker.submit(*image_plans(worker.capacity, image))
+        assert worker.collect().tokens[0] >= 0
+
+
+@pytest.mark.parametrize("plain_user_text", [False, True])
+def test_a_typed_placeholder_takes_no_image(vision_checkpoint, plain_user_text):
+    with LLM(vision_checkpoint("smolvlm"), plain_user_text=plain_user_text, **TINY_POOL) as llm:
+        chat = llm._with_images(Chat([user("<image>", A, "<image><image>", C, "<image>")]))
+        _, ids, images = llm._encoder.tokenize(Submission(chat, PARAMS), 512)
+    assert ids.count(IMAGE_TOKEN) == 16 * len(images) + (0 if plain_user_text else 4)
+    for image in images:
+        assert ids[image.start - 1] > IMAGE_TOKEN and ids[image.start : image.stop] == [IMAGE_TOKEN] * 16
+
+
+def test_pillow_images_and_odd_sizes(vision_checkpoint):
+    with LLM(vision_checkpoint("qwen3_vl"), **TINY_POOL) as llm:
+        parts = [{"type": "image_pil", "image_pil": A}, {"type": "image", "image": A}, user(A)["content"][0]]
+        outputs = llm.chat([[{"role": "user", "content": [part]}] for part in parts], PARAMS)
+        assert outputs[0]["token_ids"] == outputs[1]["token_ids"] == outputs[2]["token_ids"]
+        for size in (1, 1), (3, 3), (40, 3), (1, 30):
+            assert llm.chat([user(picture(0, size))], PARAMS)[0]["finish_reason"] == "length"
+        with pytest.raises(RequestError, match=r"messages\[0\].content\[0\] doesn't suit .* 200 times"):
+            llm.chat([user(picture(0, (1, 300)))])
+
+
+@pytest.mark.parametrize("flags", [{"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0}}])
+def test_without_its_tower_a_model_serves_text(vision_checkpoint, flags):
+    with LLM(folder := vision_checkpoint("qwen3_vl"), **flags, **TINY_POOL) as llm:
+        assert "tower" not in llm._engine.executor.memory.parts
+        assert_like_transformers(llm, Reference(folder), ["Only text"])
+        with pytest.raises(RequestError, match="takes only text"):
+            llm.chat([user(A)])
+
+
+def test_the_memory_plan_has_the_tower_and_follows_max_pixels(vision_checkpoint):
+    parts = []
+    for most in 64 * 30, 64 * 300:
+        with LLM(vision_checkpoint("qwen3_vl"), mm_processor_kwargs={"max_pixels": most}, **TINY_POOL) as llm:
+            parts.append(llm._engine.executor.memory.parts)
+            tokens = llm.chat([user(picture(0, (400, 400)))], PARAMS)[0]["prompt_tokens"]
+            assert 0.8 * most / 64 < tokens - 20 <= most / 64
+    assert parts[0]["tower"] == parts[1]["tower"] > 0 and parts[0]["images"] < parts[1]["images"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda folder: edit_tensors(
+                folder, lambda all: {k: v for k, v in all.items() if "merger" not in k}
+            ),
+            "lacks the tensor visual.merger",
+        ),
+        (lambda folder: edit_json(folder / "config.json", image_token_id=5000), "beyond the vocabulary"),
+        (lambda folder: edit_json(folder / "config.json", image_token_id=290), "has no token 290"),
+        (lambda folder: edit_json(folder / "preprocessor_config.json", max_pixels="many"), "bad value"),
+    ],
+)
+def test_a_tower_that_cannot_run_is_refused_with_the_way_around(vision_checkpoint, tmp_path, damage, message):
+    damage(folder := shutil.copytree(vision_checkpoint("qwen3_vl"), tmp_path / "copy"))
+    with pytest.raises(StartupError, match=f"{message}.*--language-model-only"):
+        LLM(folder, **TINY_POOL)
+    LLM(folder, language_model_only=True, **TINY_POOL).close()
+
+
+def test_a_template_that_drops_strings_gets_parts(vision_checkpoint):
+    template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    with LLM(vision_checkpoint("smolvlm"), chat_template=template, **TINY_POOL) as llm:
+        assert llm.chat([{"role": "user", "content": "Hello"}], PARAMS)[0]["prompt_tokens"] == 5
