@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 import psutil
 
-from benchmarks.footprint import wait_for_line
+from benchmarks.launch import wait_for_line
 from benchmarks.shapes import Shape, write_model
 
 TINY = Shape(hidden_size=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_size=32, vocab_size=300)

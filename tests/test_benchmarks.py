@@ -113,6 +113,7 @@ def test_scaling(monkeypatch, capsys):
     assert 0.1 < rows[0]["host_peak_gb"] <= rows[1]["host_peak_gb"] < 100
 
 
+@pytest.mark.slow
 def test_online_and_agent_on_a_server(tmp_path, capsys):
     write_model(TINY, tmp_path)
     with Server(tmp_path, "--dummy-weight", "--num-pages", 8192) as server:
@@ -168,6 +169,7 @@ def test_a_dropped_thought_parts_the_next_prompt_before_the_end_of_the_last(keep
     assert list(reusable_tokens((turn.prompt, turn.reply) for turn in turns)) == [0, *reusable]
 
 
+@pytest.mark.slow
 def test_structured_on_a_shape_with_a_borrowed_tokenizer(tiny_llama, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(structured, "_TOKENS", 12)
     write_model(TINY, tmp_path, str(tiny_llama))

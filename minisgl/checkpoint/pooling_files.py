@@ -154,7 +154,8 @@ def _embedding(pooling: PoolingSpec, spec: ModelSpec, modules: list[_Module], fo
     modes = given.pooling_mode or [mode for name, mode in _SWITCHES if stored.get(f"pooling_mode_{name}")]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     if not spec.encoder and modes != ["lasttoken"]:
-        raise StartupError(f"{path} asks for {', '.join(modes)}, but a decoder is pooled only by lasttoken")
+        message = f"{path} asks for {', '.join(modes)}, but a decoder is pooled only by lasttoken"
+        raise StartupError(f"{message}; --runner generate serves it as a language model")
     size, layers = len(modes) * spec.hidden_size, []
     for module in modules[2 : len(modules) - normalise]:
         dense = _read(path := folder / module.path / CONFIG, _Dense)

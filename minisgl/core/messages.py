@@ -53,6 +53,11 @@ class Submission(Struct, tag=True):
     client: int = 0  # filled in when it is sent; see `Request.client`
     pooling: PoolingParams | None = None  # for a pooling model
 
+    @property
+    def list_field(self) -> str:
+        """The field that holds all the request's prompts, where `prompt_field` has an index."""
+        return self.prompt_field.partition("[")[0]
+
 
 class Grammar(Struct, frozen=True):
     source: str  # as llguidance reads it

@@ -19,9 +19,9 @@ _MAX_JPEG_SCANS = 500  # each is a pass over the whole picture, and a real file 
 _JPEG_SCAN_MARKER = b"\xff\xda"
 
 
-def image_digest(file: ImageFile) -> bytes:
-    """SHA-256 of all that decides an image's pixels. It needs no decoding."""
-    digest = hashlib.sha256(bytes([file.low_detail]))
+def image_digest(file: ImageFile, salt: str = "") -> bytes:
+    """SHA-256 of all that decides an image's pixels, and of the cache salt. It needs no decoding."""
+    digest = hashlib.sha256(hashlib.sha256(salt.encode()).digest() + bytes([file.low_detail]))
     digest.update(file.data)
     return digest.digest()
 

@@ -26,6 +26,7 @@ _OTHER_MEDIA = (
     "input_file",
 )
 _NESTING_KEYS = ("content", "output", "source")  # a call's arguments are never looked into
+_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width", "transformations")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
@@ -74,6 +75,12 @@ class ImageParts:
         detail = (given if isinstance(given, dict) else part).get("detail")
         if detail not in (None, "auto", "low", "high", "original"):
             raise RequestError(f"{field} has a detail that is not auto, low, high or original", field)
+        settings = part | (given if isinstance(given, dict) else {})
+        for key in _SIZE_KEYS:
+            if settings.get(key) not in (None, {}, {"oversized_image": "downsize"}):
+                raise RequestError(
+                    f"{field} has {key}, but --mm-processor-kwargs decides every image's size", field
+                )
         data, url = _source(part, field)
         # Letters and digits pass through any filter of a template.
         self.files.append(ImageFile(data, f"image{secrets.token_hex(10)}", field, detail == "low", url))

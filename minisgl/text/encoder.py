@@ -129,7 +129,7 @@ class Encoder:
         text = self._render(given, field) if isinstance(given, Chat) else given
         if self.images and isinstance(given, Chat) and given.images:
             encode = functools.partial(self._token_ids, submission=submission, limit=limit)
-            return Tokenized(text, *self.images.tokenize(str(text), given.images, encode, limit, field))
+            return Tokenized(text, *self.images.tokenize(str(text), submission, encode, limit))
         prompt = text if isinstance(text, list) else self._token_ids(text, submission, limit)
         if not prompt:
             raise RequestError(f"{field} is empty: it must give at least one token", field)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from minisgl.core import RequestError, StartupError
 from minisgl.core.errors import PromptTooLongError, one_line
 from minisgl.core.images import ImageFile, PromptImage
+from minisgl.core.messages import Chat, Submission
 from minisgl.core.model_spec import VisionSpec
 from minisgl.media.decoding import check_images, decode_image, image_digest
 from minisgl.media.processors import ImageProcessor, Processed
@@ -49,20 +50,23 @@ class PromptImages:
         return message | {"content": "".join(pieces)}
 
     def tokenize(
-        self, text: str, files: list[ImageFile], encode: Callable[[str], list[int]], limit: int, field: str
+        self, text: str, submission: Submission, encode: Callable[[str], list[int]], limit: int
     ) -> tuple[list[int], tuple[PromptImage, ...]]:
-        """Returns a rendered prompt's ids, and its images. Raises RequestError, as for more than `limit`."""
-        *pieces, last = re.split(f"({_any_marker(files)})", text)
-        by_marker = {file.marker: file for file in files}
-        shown = [by_marker[marker] for marker in pieces[1::2]]
-        check_images(shown)
+        """Returns a rendered chat's ids, and its images. Raises RequestError, as for more than `limit`."""
+        chat, field = submission.prompt, submission.prompt_field
+        assert isinstance(chat, Chat)
+        by_marker, any_marker = {file.marker: file for file in chat.images}, _any_marker(chat.images)
+        *pieces, last = re.split(f"({any_marker})", text)
+        for marker in set(re.findall(any_marker, str(chat.messages))).difference(pieces[1::2]):
+            raise _left_out(by_marker[marker])
+        check_images(shown := [by_marker[marker] for marker in pieces[1::2]])
         # One token stands for each tile at first. Those that a user typed stand for None.
         texts, tiles, num_tokens = [], list[PromptImage | None](), 0
         for piece, file in zip(pieces[::2], shown, strict=True):
             before, placeholder, after = piece.rpartition(self.processor.tokens.placeholder)
             if not placeholder:
-                raise RequestError(f"the chat template leaves out the image in {file.field}", file.field)
-            processed = self._processed(file)
+                raise _left_out(file)
+            processed = self._processed(file, submission.cache_salt)
             texts += [before, self.token.join(processed.texts), after]
             tiles += [None] * before.count(self.token) + [*processed.tiles]
             if (num_tokens := num_tokens + sum(tile.length for tile in processed.tiles)) > limit:
@@ -84,8 +88,8 @@ class PromptImages:
             done = place
         return prompt + ids[done:], tuple(images)
 
-    def _processed(self, file: ImageFile) -> Processed:
-        if not (processed := self._cache.get(digest := image_digest(file))):
+    def _processed(self, file: ImageFile, salt: str) -> Processed:
+        if not (processed := self._cache.get(digest := image_digest(file, salt))):
             image = decode_image(file)
             try:
                 self._cache[digest] = processed = self.processor.process(image, digest)
@@ -98,6 +102,10 @@ class PromptImages:
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
         return processed
+
+
+def _left_out(file: ImageFile) -> RequestError:
+    return RequestError(f"the chat template leaves out the image in {file.field}", file.field)
 
 
 def _size(processed: Processed) -> int:

@@ -132,6 +132,7 @@ def test_a_server_starts_from_an_empty_cache_through_a_mirror(hub, sharded):
     assert sorted(hub.sent) == sorted(names(sharded))
 
 
+@pytest.mark.slow
 def test_the_shell_starts_from_an_empty_cache_through_a_mirror(hub, sharded):
     hub.mirror, hub.withheld = True, {"trainer_state.json"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -176,6 +176,7 @@ def test_two_nodes_refuse_clearly_equal_one_rank_and_outlive_the_remote_one(
         wait_until(lambda: not any(map(is_running, ranks)), "the ranks to end with the server")
 
 
+@pytest.mark.slow
 def test_a_cluster_of_our_own_stays_on_loopback_and_ends_with_a_killed_server(tiny_llama):
     with new_namespace() as name, inside(name), Server(tiny_llama, *FLAGS, env={"RAY_ADDRESS": ""}) as server:
         reply = server.http.post("/v1/completions", json={"prompt": "Hello"} | SAMPLING | {"max_tokens": 4})

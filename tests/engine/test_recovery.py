@@ -93,6 +93,7 @@ def test_after_too_many_restarts_every_client_gets_an_error_and_the_server_exits
         assert server.process.wait(PATIENCE) == 1
 
 
+@pytest.mark.slow
 def test_a_device_on_which_every_step_fails_gets_no_request_blamed(tiny_llama, tmp_path):
     with faulty_server(
         tiny_llama, tmp_path, "raise OSError('planted')", *FLAGS, "--max-restarts", 2
@@ -102,6 +103,7 @@ def test_a_device_on_which_every_step_fails_gets_no_request_blamed(tiny_llama, t
         assert server.process.wait(PATIENCE) == 1
 
 
+@pytest.mark.slow
 def test_a_restart_needs_neither_the_log_nor_the_old_temporary_folder(tiny_llama):
     with (
         tempfile.TemporaryDirectory() as temp,

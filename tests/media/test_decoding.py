@@ -60,7 +60,9 @@ def test_exif_rotation(format):
 
 def test_low_detail_is_small_and_another_image():
     high, low = (ImageFile(file_of(picture(0, (1024, 600))), low_detail=low) for low in (False, True))
-    assert decode_image(low).size == (512, 300) and image_digest(low) != image_digest(high)
+    assert decode_image(low).size == (512, 300) and image_digest(low) != image_digest(high) != image_digest(
+        high, "salt"
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ MORE_PROMPTS = {
     "/tokenize": {"prompt": "Hi", "messages": None},
     "/detokenize": {"tokens": [5]},
 }
+# This server's model refuses them unread. tests/pooling has servers for them.
+POOLING = ("embeddings", "rerank", "score")
 
 
 def test_the_bodies_are_described_by_their_structs(server):
@@ -41,7 +43,7 @@ def test_generated_requests_cause_no_server_error(server, mode):
 
         @hypothesis.seed(1)
         @hypothesis.settings(
-            max_examples=3 if operation.path in MORE_PROMPTS else 8,
+            max_examples=3 if operation.path in MORE_PROMPTS or operation.path.endswith(POOLING) else 8,
             deadline=None,
             database=None,
             phases=[hypothesis.Phase.generate],
@@ -50,7 +52,7 @@ def test_generated_requests_cause_no_server_error(server, mode):
         @hypothesis.given(operation.as_strategy(generation_mode=mode))
         def check(case):
             assert_answered(case)
-            if isinstance(case.body, dict):
+            if isinstance(case.body, dict) and not case.path.endswith(POOLING):
                 # One short choice: 128 that each fill the context would take minutes.
                 case.body |= (PROMPTS | MORE_PROMPTS)[case.path] | {"n": 1}
                 assert_answered(case)

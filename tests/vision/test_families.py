@@ -1,5 +1,6 @@
 """Each family gives transformers' logprobs, in chunks and from the prefix cache."""
 
+import json
 import shutil
 
 import pytest
@@ -9,8 +10,9 @@ from minisgl import LLM, SamplingParams
 from minisgl.core import RequestError, StartupError
 from minisgl.core.messages import Chat, Submission
 from minisgl.worker.warm_up import image_plans
-from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint
 from tests.vision.checkpoints import FAMILIES, IMAGE_TOKEN, Reference, picture, user
+from tests.worker.test_tuned_path import replayed  # noqa: F401
 
 PARAMS = SamplingParams(
     max_tokens=6, temperature=1, seed=1, logprobs=5, ignore_eos=True, logit_bias={IMAGE_TOKEN: -100}
@@ -18,6 +20,7 @@ PARAMS = SamplingParams(
 A, B, C = picture(1), picture(2), picture(3, (30, 70))
 QUESTION = "What do these pictures have in common, and how do they differ?"
 TINY_POOL = {"dtype": "float32", "num_pages": 1024, "max_running_requests": 4}
+TWO_RANKS = {"tp": 2, "gpu_ids": "0,0" if torch.cuda.is_available() else None}
 
 
 def assert_like_transformers(llm, reference, *prompts):
@@ -65,9 +68,10 @@ def test_preemption_and_a_hit_that_ends_inside_an_image(vision_checkpoint, famil
         assert together == [llm.chat(chat, params)[0]["token_ids"] for chat in chats]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_two_ranks(vision_checkpoint, family):
-    with LLM(folder := vision_checkpoint(family), tp=2, max_prefill_length=13, **TINY_POOL) as llm:
+    with LLM(folder := vision_checkpoint(family), max_prefill_length=13, **TINY_POOL | TWO_RANKS) as llm:
         assert_like_transformers(llm, Reference(folder), [A, QUESTION, C], ["Only text"])
 
 
@@ -159,3 +163,73 @@ def test_a_template_that_drops_strings_gets_parts(vision_checkpoint):
     template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
     with LLM(vision_checkpoint("smolvlm"), chat_template=template, **TINY_POOL) as llm:
         assert llm.chat([{"role": "user", "content": "Hello"}], PARAMS)[0]["prompt_tokens"] == 5
+
+
+def test_a_template_that_drops_an_image_is_an_error(vision_checkpoint):
+    with LLM(vision_checkpoint("smolvlm"), chat_template="{{ messages[-1].content }}", **TINY_POOL) as llm:
+        chat = [user(A), {"role": "assistant", "content": "So"}, user("Well?")]
+        with pytest.raises(RequestError, match=r"leaves out the image in messages\[0\].content\[0\]"):
+            llm.chat(chat)
+
+
+def as_qwen2_5_is_published(folder):
+    """A flat config, in which rope is of the type "mrope", and pixel counts in place of `size`."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text |= {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    (folder / "config.json").write_text(json.dumps(text | config))
+    edit_json(folder / "preprocessor_config.json", remove=["size"], min_pixels=256, max_pixels=64 * 30)
+
+
+def as_qwen3_moe_is_published(folder):
+    """Stacks of [experts, K, N], with the processor's settings where transformers 5 nests them."""
+
+    def transposed(tensors):
+        stacks = stacked_experts(tensors)
+        shapes = {(4, 48, 64), (4, 64, 24)}
+        return stacks | {name: one.mT.contiguous() for name, one in stacks.items() if one.shape in shapes}
+
+    edit_tensors(folder, transposed)
+    edit_json(
+        folder / "processor_config.json",
+        image_processor=json.loads((old := folder / "preprocessor_config.json").read_text()),
+    )
+    old.unlink()
+
+
+@pytest.mark.parametrize(
+    ("family", "publish"),
+    [("qwen2_5_vl", as_qwen2_5_is_published), ("qwen3_vl_moe", as_qwen3_moe_is_published)],
+)
+def test_published_spellings(vision_checkpoint, tmp_path, family, publish):
+    publish(folder := shutil.copytree(vision_checkpoint(family), tmp_path / "copy"))
+    with LLM(folder, **TINY_POOL) as llm:
+        assert_like_transformers(llm, Reference(vision_checkpoint(family)), [A, "What?"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4"])
+def test_bfloat16_stays_near_float32(vision_checkpoint, family):
+    with LLM(folder := vision_checkpoint(family), **TINY_POOL | {"dtype": "bfloat16"}) as llm:
+        (output,) = llm.chat([user(A, "What?")], PARAMS)
+    exact = Reference(folder).logprobs([A, "What?"], output["token_ids"])[1]
+    errors = [
+        abs(row[one["token_id"]] - one["logprob"]) for row, one in zip(exact, output["logprobs"], strict=True)
+    ]
+    assert max(errors) < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the real thing")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_tritons_kernels_on_steps_padded_as_for_graphs(vision_checkpoint, replayed, family):  # noqa: F811
+    with LLM(folder := vision_checkpoint(family), max_prefill_length=24, **TINY_POOL) as llm:
+        assert_like_transformers(
+            llm, Reference(folder), [A, "What is in this picture? Say it briefly."], ["Text"]
+        )
+        assert_like_transformers(llm, Reference(folder), ["Text again"])
+    assert any(plan.num_decodes for _, plan in replayed) and not any(plan.images for _, plan in replayed)

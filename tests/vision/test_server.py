@@ -1,9 +1,12 @@
 """Images on each protocol, through the SDKs."""
 
+import json
+
 import anthropic
 import openai
 import pytest
 
+from benchmarks import images
 from tests.servers import Server
 from tests.vision.checkpoints import IMAGE_TOKEN, data_url, file_of, picture, user
 
@@ -96,6 +99,7 @@ def image_part(url, **more):
         ([image_part(data_url(A), detail="fine")], "detail"),
         ([image_part("http://127.0.0.1:1/a.png")], "--allowed-media-domains"),
         ([image_part(data_url(A))] * 4, "beyond the 3"),
+        ([image_part(data_url(A), max_pixels=100)], "has max_pixels"),
         ([{"type": "image_url"}], "needs an image"),
         ([{"type": "input_image", "file_id": "file-1"}], "stores no files"),
         ([{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}], "only text and images"),
@@ -106,6 +110,11 @@ def test_bad_media_gets_a_400_that_names_its_place(server, parts, message):
     with pytest.raises(openai.BadRequestError, match=message) as refusal:
         chat(server, {"role": "user", "content": parts})
     assert refusal.value.param == f"messages[0].content[{len(parts) - 1}]"
+
+
+def test_settings_for_one_request_are_refused(server):
+    with pytest.raises(openai.BadRequestError, match="--mm-processor-kwargs"):
+        chat(server, user(A), extra_body={"mm_processor_kwargs": {"max_pixels": 100}})
 
 
 def test_a_stream_with_images_outlives_its_worker(server):
@@ -120,3 +129,10 @@ def test_a_stream_with_images_outlives_its_worker(server):
             worker.kill()
     assert "".join(pieces) == expected
     server.wait_for_log("The workers are back")
+
+
+@pytest.mark.slow
+def test_the_benchmark(vision_checkpoint, capsys):
+    images.main([str(vision_checkpoint("qwen3_vl")), "--size", "64", "48", "--rounds", "1"])
+    new, _, turn = map(json.loads, capsys.readouterr().out.splitlines())
+    assert new["cached_tokens"] == 0 and turn["cached_tokens"] > new["prompt_tokens"] - 16

@@ -212,7 +212,7 @@ class EngineClient:
     def _place_in_queue(self, submissions: list[Submission]) -> Iterator[Generation]:
         """Open a `Generation`. On leaving, abort what is left of it and record its metrics."""
         count = sum(submission.params.n for submission in submissions)
-        field = submissions[0].prompt_field if len(submissions) > 1 else "n"
+        field = submissions[0].list_field if len(submissions) > 1 else "n"
         check_copies(submissions, count, field)
         with self._room_for(count, field) as ids:
             generation = Generation(ids, submissions[0].params)

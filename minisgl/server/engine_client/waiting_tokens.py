@@ -45,7 +45,7 @@ class WaitingTokens:
 
         Raises as `correct` does, and their ids must then still be removed.
         """
-        request = _Request(submissions[0].prompt_field, len(submissions))
+        request = _Request(submissions[0].list_field, len(submissions))
         for submission in submissions:
             given = submission.prompt
             given = replace(given, images=[]) if isinstance(given, Chat) and given.images else given

@@ -245,6 +245,7 @@ def test_a_connection_is_not_idle_once_its_next_request_has_begun():
     asyncio.run(scenario())
 
 
+@pytest.mark.slow
 def test_at_the_limit_on_files_connections_wait_and_streams_go_on(tiny_llama):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))

@@ -18,6 +18,7 @@ from minisgl.server.protocols.anthropic.format import AnthropicFormat
 from minisgl.server.protocols.anthropic.input import Turn, chat_messages, clear_thinking
 from minisgl.server.protocols.anthropic.tools import ToolChoice, Toolset
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
+from minisgl.server.protocols.common.images import refuse_processor_settings
 from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply, TokenizerReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
@@ -173,6 +174,7 @@ def routes(client: EngineClient) -> APIRouter:
     @json_route
     def messages(fields: Any) -> Response:
         body = parse_body(fields)
+        refuse_processor_settings(fields, client.max_images)
         wire = AnthropicFormat(model_name, bool(body.thinking and body.thinking.display == "omitted"))
         return NamedEventReply(client, [submission_of(body, client.sampling_defaults)], wire, body.stream)
 
@@ -180,6 +182,7 @@ def routes(client: EngineClient) -> APIRouter:
     @json_route
     def count_tokens(fields: Any) -> Response:
         body = parse_body(fields)
+        refuse_processor_settings(fields, client.max_images)
         return TokenizerReply(
             client, Tokenize(submission_of(body, {})), lambda ids: {"input_tokens": len(ids)}
         )

@@ -1,14 +1,24 @@
-"""Fetches the images that a request names by URL, before its prompt goes to a tokenizer."""
+"""What every protocol does about images, before a prompt goes to a tokenizer."""
+
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.types import Scope
 
 from minisgl.config import Config
+from minisgl.core import RequestError
 from minisgl.core.messages import Chat, Submission
 
 
+def refuse_processor_settings(fields: dict[str, Any], max_images: int) -> None:
+    """The memory plan rests on the processor's settings. A model that reads no images may ignore them."""
+    if max_images and fields.get("mm_processor_kwargs"):
+        message = "mm_processor_kwargs can't be set for one request; the server has --mm-processor-kwargs"
+        raise RequestError(message, "mm_processor_kwargs")
+
+
 async def with_images_fetched(submission: Submission, config: Config, scope: Scope) -> Submission:
-    """Their bytes count against the budget for bodies. Raises RequestError or QueueFullError."""
+    """Fetches the images that are named by URL, whose bytes count against the budget for bodies."""
     chat = submission.prompt
     if not (isinstance(chat, Chat) and any(file.url for file in chat.images)):
         return submission

@@ -17,6 +17,7 @@ from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse, without_nulls
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
+from minisgl.server.protocols.common.images import refuse_processor_settings
 from minisgl.server.protocols.common.reply import Reply
 from minisgl.server.protocols.common.sampling_fields import (
     UNSUPPORTED_SAMPLING,
@@ -35,7 +36,6 @@ _UNSUPPORTED = MappingProxyType(
         "function_call": ("none", "auto"),
         "suffix": ("",),
         "chat_template": (),
-        "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
@@ -204,6 +204,7 @@ def routes(client: EngineClient) -> APIRouter:
     @json_route
     def chat_completions(fields: Any) -> Response:
         body = parse(with_our_names(fields), ChatBody, _NOT_IN_CHAT)
+        refuse_processor_settings(fields, client.max_images)
         asked = body.asked(model_name)
         defaults = {"max_tokens": None, "thinking_token_budget": body.thinking_budget()}
         chat = body.chat(client.max_images)

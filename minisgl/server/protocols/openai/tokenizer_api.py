@@ -13,6 +13,7 @@ from minisgl.core.tools import tool_offer
 from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
+from minisgl.server.protocols.common.images import refuse_processor_settings
 from minisgl.server.protocols.common.reply import TokenizerReply
 from minisgl.server.protocols.openai.chat_fields import as_function, for_template
 
@@ -56,6 +57,7 @@ def routes(client: EngineClient) -> APIRouter:
     @json_route
     def tokenize(fields: Any) -> Response:
         body = parse(fields, TokenizeBody, _UNSUPPORTED)
+        refuse_processor_settings(fields, client.max_images)
         return TokenizerReply(
             client,
             Tokenize(body.submission(client.max_images)),

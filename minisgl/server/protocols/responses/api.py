@@ -20,7 +20,7 @@ from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
-from minisgl.server.protocols.common.images import with_images_fetched
+from minisgl.server.protocols.common.images import refuse_processor_settings, with_images_fetched
 from minisgl.server.protocols.common.left_out import left_out_logger
 from minisgl.server.protocols.common.reply import NamedEventReply
 from minisgl.server.protocols.common.sampling_fields import CHAT_ONLY, UNSUPPORTED_SAMPLING, CacheSalt
@@ -198,6 +198,7 @@ def routes(client: EngineClient) -> APIRouter:
     @json_route
     def responses(fields: Any) -> Response:
         body = parse(with_our_names(fields), ResponsesBody, UNSUPPORTED)
+        refuse_processor_settings(fields, client.max_images)
         return _LaterReply(functools.partial(reply_to, body))
 
     @router.get("/responses/{response_id}")
