@@ -79,7 +79,9 @@ def test_a_signal_stops_everything_while_serving(tiny_llama, numbers, drain_time
         assert not os.path.exists(folder)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)], ids=["SIGTERM", "SIGHUP"]
+)
 def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(tiny_llama, number):
     body = {"prompt": "Hi", "max_tokens": 20, "logit_bias": {ord("a"): 100}, "stream": True}
     with Server(tiny_llama, *FLAGS, "--drain-timeout", 3600) as server, ExitStack() as open_stream:
@@ -95,7 +97,9 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(tiny_llama, numb
         assert_all_gone(server, children, 0)
 
 
-@pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer", "tokenizer"])
+@pytest.mark.parametrize(
+    "role", ["worker", "scheduler", "detokenizer", pytest.param("tokenizer", marks=pytest.mark.slow)]
+)
 def test_a_childs_death_fails_the_open_requests_and_the_server(tiny_llama, role):
     with Server(
         tiny_llama, *FLAGS, "--num-tokenizer", int(role == "tokenizer"), "--max-restarts", 0
