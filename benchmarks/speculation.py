@@ -6,11 +6,14 @@ import json
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from minisgl import LLM, SamplingParams
 from minisgl.core.messages import Chat, Request, Submission, TokenOutput
 from minisgl.core.plan import Masks, StepPlan, StepResult
-from minisgl.engine.engine import Engine, Executor
+from minisgl.engine.engine import Engine
 
 _ALGORITHMS = (None, "ngram", "draft")
 _CODE = '''def load_orders(path):
@@ -48,12 +51,17 @@ PROMPTS = {
 class _SharedWorker:
     """Keeps one engine's results from the others. A CPU has finished a step when `submit` returns."""
 
-    def __init__(self, worker: Executor) -> None:
+    def __init__(self, worker: Any, algorithm: str | None) -> None:
         self.worker, self.capacity = worker, worker.capacity
+        self.speculator = worker.speculator if algorithm == "draft" else None  # n-grams need none on a CPU
+        if algorithm != "draft":
+            self.capacity = replace(self.capacity, draft_cost=0)
         self.results: deque[StepResult] = deque()
 
     def submit(self, plan: StepPlan) -> None:
+        own, self.worker.speculator = self.worker.speculator, self.speculator
         self.worker.submit(plan)
+        self.worker.speculator = own
         self.results.append(self.worker.collect())
 
     def submit_masks(self, masks: Masks) -> None:
@@ -78,7 +86,7 @@ class _Run:
         config = dataclasses.replace(
             llm.config, speculative_algorithm=algorithm, speculative_draft_model_path=draft
         )
-        self.engine = Engine(config, _SharedWorker(llm._engine.executor))
+        self.engine = Engine(config, _SharedWorker(llm._engine.executor, algorithm))
         scheduler, share = self.engine.scheduler, slice(_ALGORITHMS.index(algorithm), None, len(_ALGORITHMS))
         pool = scheduler.cache.pool
         scheduler.free_slots, pool.free = scheduler.free_slots[share], pool.free[share]

@@ -1,39 +1,73 @@
-"""The time of a step that verifies four proposed tokens, beside a plain one: one stream, dummy weights."""
+"""The time of a step with draft tokens, beside a plain one: one stream, dummy weights."""
 
 import argparse
 import json
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from msgspec.structs import replace
-
-from benchmarks.shapes import SHAPES, write_model
+from benchmarks.shapes import SHAPES, hf_config, write_model
 from minisgl import LLM, SamplingParams
 
+_EAGLE3 = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+}
 
-def compare(llm: LLM) -> dict[str, float]:
-    """The model is made to repeat itself, so all draft tokens are accepted. The host's wait is timed too."""
+
+def always_draft(llm: LLM) -> None:
+    """Makes every step draft as many tokens as the flags allow, however few are accepted."""
     assert llm._engine and llm._engine.speculation
     speculation = llm._engine.speculation
-    totals, depth, times = llm._engine.scheduler.totals, llm._engine.depth, {}
-    cases = {"plain": (0, depth), "plain_without_overlap": (0, 1), "verifying": (4, depth)}
-    for name, (proposed, llm._engine.depth) in cases.items():
-        speculation.capacity = replace(speculation.capacity, max_draft_tokens=proposed)
+    most, ngrams = speculation.capacity.max_stream_draft_tokens, speculation.ngrams
+    speculation.choose_counts = lambda scheduler, masked: {  # type: ignore[method-assign]
+        lease: most
+        for lease in scheduler.running.values()
+        if lease.decoding and (not ngrams or ngrams.can_propose(lease))
+    }
+
+
+def step_ms(folder: str, **flags: Any) -> float:
+    """The model is made to repeat itself, so that an n-gram always matches. The host's share is timed too."""
+    with LLM(folder, dummy_weight=True, **flags) as llm:
+        assert llm._engine
+        if flags:
+            always_draft(llm)
+        totals = llm._engine.scheduler.totals
         for count in (32, 512):  # the first warms up
             steps, start = totals.steps, time.perf_counter()
             llm.generate([[1] * 128], SamplingParams(logit_bias={1: 100}, max_tokens=count))
-            times[f"{name}_ms"] = round(1000 * (time.perf_counter() - start) / (totals.steps - steps), 3)
-    return times | {"ratio": round(times["verifying_ms"] / times["plain_ms"], 3)}
+        return round(1000 * (time.perf_counter() - start) / (totals.steps - steps), 3)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.verification", description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(SHAPES[parser.parse_args().shape], Path(folder))
-        llm = LLM(folder, dummy_weight=True, speculative_algorithm="ngram")
-    print(json.dumps(compare(llm)))
+    shape = SHAPES[parser.parse_args().shape]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as drafter:
+        write_model(shape, Path(folder))
+        config = hf_config(shape) | _EAGLE3
+        config["draft_vocab_size"] = min(config["draft_vocab_size"], shape.vocab_size)
+        Path(drafter, "config.json").write_text(json.dumps(config))
+        cases: dict[str, dict[str, Any]] = {
+            "verifying four": {"speculative_algorithm": "ngram", "speculative_num_steps": 4},
+            "eagle3, three": {
+                "speculative_algorithm": "eagle3",
+                "speculative_draft_model_path": drafter,
+                "speculative_num_steps": 3,
+            },
+        }
+        print(json.dumps({"step": "plain", "ms": (plain := step_ms(folder))}), flush=True)
+        for name, flags in cases.items():
+            print(
+                json.dumps(
+                    {"step": name, "ms": (ms := step_ms(folder, **flags)), "ratio": round(ms / plain, 3)}
+                ),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

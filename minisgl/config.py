@@ -199,10 +199,17 @@ class Config:
     )
 
     speculative_algorithm: str | None = _flag(
-        None, str, "decoding", "propose tokens, and verify several in a step", choices=("ngram", "draft")
+        None,
+        str,
+        "decoding",
+        "propose tokens, and verify several in a step",
+        choices=("ngram", "draft", "mtp", "eagle3"),
     )
     speculative_draft_model_path: str | None = _flag(
-        None, str, "decoding", "for draft: a smaller model with the same tokenizer"
+        None, str, "decoding", "for draft, a smaller model with the same tokenizer; for eagle3, the drafter"
+    )
+    speculative_num_steps: int | None = _flag(
+        None, int, "decoding", "most draft tokens for a request in a step (default and limit: 7)", low=0
     )
     sampling_defaults: str = _flag(
         "model", str, "decoding", "whether generation_config.json gives them", choices=("model", "openai")
@@ -280,8 +287,8 @@ class Config:
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s,]+", origin):
                 yield f'--allowed-origins takes ["https://example.com", ...] or "*"; got {origin!r}'
-        if (self.speculative_algorithm == "draft") != bool(self.speculative_draft_model_path):
-            yield "--speculative-algorithm draft and --speculative-draft-model-path go together"
+        if (self.speculative_algorithm in ("draft", "eagle3")) != bool(self.speculative_draft_model_path):
+            yield "--speculative-algorithm draft or eagle3, and --speculative-draft-model-path, go together"
         if "auto" not in (self.runner, self.task) and (self.runner == "generate") != (
             self.task == "generate"
         ):

@@ -1,7 +1,6 @@
 """A device for the scheduler's tests. The KV of each token is a hash of its whole prefix."""
 
-import copy
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from msgspec.structs import replace
 
@@ -75,8 +74,9 @@ class FakeGrammars:
 class FakeDevice:
     """An `Executor` that checks every read. `run` takes a plan without masks to its result at once."""
 
-    def __init__(self, capacity):
-        self.capacity = capacity
+    def __init__(self, capacity, drafts=False):
+        """With `drafts`, it has a drafter, which overwrites the plans' draft tokens."""
+        self.capacity, self.drafts, self.num_rejected = capacity, drafts, Counter()
         self.kv = {}  # by page and offset, which all cache groups share
         self.tables = {}
         self.newest = {}
@@ -84,7 +84,6 @@ class FakeDevice:
         self.draft_kv = {}
         self.encoded = {}  # each image's length, by its digest
         self.blocks, self.state_writes = {}, {}  # a recurrent state is a length and the hash of that prefix
-        self.may_rewrite = False  # rows of the draft may each compute a prefix that they share
         self.results, self.unsampled = deque(), None
         self.is_slow = False
 
@@ -106,13 +105,18 @@ class FakeDevice:
 
         if plan.images:
             plan = self.splice(plan)
-        draft_tokens = plan.draft_tokens or [NEWEST] * plan.num_decodes
-        if plan.draft_steps:
-            draft_tokens = self.draft(plan) or draft_tokens
+        if plan.follows_drafts:
+            decodes = zip(plan.slots[: plan.num_decodes], plan.lengths, strict=False)
+            exact = [length - self.num_rejected[slot] for slot, length in decodes]
+            plan = replace(plan, lengths=exact + plan.lengths[plan.num_decodes :])
+        draft_tokens = self.draft(plan) if self.drafts else plan.draft_tokens
+        draft_tokens = draft_tokens or [NEWEST] * plan.num_decodes
         assert len(set(plan.slots)) == len(plan.slots) - len(draft_tokens) + draft_tokens.count(NEWEST)
         self.unsampled = plan, draft_tokens, self.compute(plan, draft_tokens)
         if capacity.num_states:
-            assert self.recur(plan) == self.unsampled[2], "the state and the KV hold different prefixes"
+            assert self.recur(plan, draft_tokens) == self.unsampled[2], (
+                "the state and the KV hold different prefixes"
+            )
         if not plan.awaits_masks:
             self.submit_masks(Masks([], b""))
 
@@ -125,6 +129,16 @@ class FakeDevice:
             results.append(token if proposed == NEWEST or results[-1] == proposed else REJECTED)
             if results[-1] != REJECTED:
                 self.newest[slot] = token
+        if plan.draft_tokens:
+            self.num_rejected = Counter(
+                slot for slot, one in zip(plan.slots, results, strict=False) if one == REJECTED
+            )
+        for slot, count in (
+            self.num_rejected.items() if plan.draft_tokens and self.capacity.num_states else ()
+        ):
+            self.blocks[self.state_writes[slot].block] = self.steps[slot][-count - 1]
+        if self.capacity.key_lookahead:
+            self.follow(plan, results)
         self.results.append(StepResult(results))
 
     def wait(self, seconds):
@@ -156,18 +170,30 @@ class FakeDevice:
         return replace(plan, prompt_tokens=tokens)
 
     def draft(self, plan):
-        """It is the model itself, on a cache of its own, but it slips now and then."""
-        draft, drafted = copy.copy(self), defaultdict(list)
-        draft.kv, draft.newest, draft.may_rewrite = self.draft_kv, {}, True
-        for step in plan.draft_steps:
-            states = draft.compute(step, [NEWEST] * step.num_decodes)
-            for slot, length, state in zip(step.slots, step.lengths, states, strict=False):
-                draft.newest[slot] = next_token(state, self.joins[slot].noise_key) if length % 5 else 0
-                drafted[slot].append(draft.newest[slot])
-        rows = zip(plan.slots, plan.draft_tokens, strict=False)
-        return [
-            token if token == NEWEST or not drafted[slot] else drafted[slot].pop(0) for slot, token in rows
-        ]
+        """It is the model itself, but it slips now and then."""
+        tokens = []
+        for slot, length, token in zip(plan.slots, plan.lengths, plan.draft_tokens, strict=False):
+            if token == NEWEST:
+                state = chain(self.state(0, slot, length - 1), self.newest[slot])
+            else:
+                token = next_token(state, self.joins[slot].noise_key) if length % 5 else 0
+                state = chain(state, token)
+            tokens.append(token)
+        return tokens
+
+    def follow(self, plan, results):
+        """A drafter's KV at a position is the next token. A cached page must have this request's own."""
+        ahead, unsampled, start = [], iter(plan.next_tokens), 0
+        for row, (slot, count, end) in enumerate(zip(plan.slots, plan.counts, plan.lengths, strict=True)):
+            own = plan.prompt_tokens[start : start + count] if row >= plan.num_decodes else []
+            start += len(own)
+            following = [*own[1:], results[row] if row < plan.num_sampled else next(unsampled)]
+            self.draft_kv |= {self.place(0, slot, at): one for at, one in enumerate(following, end - count)}
+            ahead += [(slot, end)] if following[-1] != REJECTED else []
+        for slot, end in ahead if not self.capacity.images else ():
+            for position in range(1, end):
+                *_, before, state = self.kv[self.place(0, slot, position)]
+                assert chain(before, self.draft_kv[self.place(0, slot, position - 1)]) == state
 
     def compute(self, plan, draft_tokens):
         """The hash of each sampled row's whole prefix, on which all cache groups must agree."""
@@ -175,23 +201,30 @@ class FakeDevice:
         assert all(one == states[0] for one in states), "the cache groups hold different prefixes"
         return states[0][: plan.num_sampled]
 
-    def recur(self, plan):
+    def recur(self, plan, draft_tokens):
         """Updates each row's recurrent state in place. Returns the sampled rows' hashes."""
         for source, target in plan.state_copies:
             self.blocks[target] = self.blocks[source]
         self.state_writes |= {write.slot: write for write in plan.state_writes}
         prompt_tokens, written, hashes = iter(plan.prompt_tokens), [], []
+        self.steps = defaultdict(list)  # each slot's state after each of its rows, to roll back to
         for row, (slot, count, end) in enumerate(zip(plan.slots, plan.counts, plan.lengths, strict=True)):
             write, is_decode = self.state_writes[slot], row < plan.num_decodes
             assert len(write.snapshots) <= MAX_ROW_SNAPSHOTS
-            length, state = self.blocks[write.block] if end > count else (0, 0)
+            token = draft_tokens[row] if is_decode else NEWEST
+            if token == NEWEST:
+                length, state = self.blocks[write.block] if end > count else (0, 0)
+            else:
+                length, state = written.pop()[1]
             assert length == end - count, "a block holds the state of another length"
             for position in range(length + 1, end + 1):
-                state = chain(state, self.newest[slot] if is_decode else next(prompt_tokens))
+                own = token if token != NEWEST else self.newest[slot] if is_decode else next(prompt_tokens)
+                state = chain(state, own)
                 targets = [block for at, block in write.snapshots if at == position and not is_decode]
                 written += [(block, (position, state)) for block in targets]
             written.append((write.block, (end, state)))
             hashes.append(state)
+            self.steps[slot].append((end, state))
         assert len(dict(written)) == len(written), "two rows write one block in one step"
         assert all(0 <= block < self.capacity.num_states for block, _ in written)
         self.blocks.update(written)
@@ -216,8 +249,7 @@ class FakeDevice:
                 self.place(group, slot, position),
                 (group, position, before, chain(before, token)),
             )
-            agrees = self.may_rewrite and self.kv.get(place) == content
-            assert place not in written or agrees, "two rows write one place in one step"
+            assert place not in written, "two rows write one place in one step"
             written.add(place)
             self.kv[place] = content
 

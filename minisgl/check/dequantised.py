@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from minisgl.checkpoint.formats.selection import checked_format
-from minisgl.checkpoint.loader import untie_if_different
+from minisgl.checkpoint.loader import fit_to_files
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import FLOATS, Piece, WeightFormat
@@ -23,7 +23,7 @@ _FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.gate_proj\.weight")
 
 def quantised_matrices(files: WeightFiles) -> dict[Piece, WeightFormat[Any]]:
     """List the whole matrices that the files hold quantised, each with its format."""
-    spec = untie_if_different(files.checkpoint.spec, files, Group())
+    spec = fit_to_files(files.checkpoint.spec, files, Group())
     if not spec.quantisation:
         return {}
     model = Decoder(spec, Runtime(torch.device("meta"), torch.float32))

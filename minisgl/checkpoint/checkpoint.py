@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from minisgl.checkpoint.draft_checkpoint import blaming_the_draft, check_tokens, draft_config
+from minisgl.checkpoint.draft_checkpoint import blaming_the_draft, check_tokens, draft_config, matched
 from minisgl.checkpoint.file_choice import (
     chosen_weights,
     config_file,
@@ -46,6 +46,7 @@ from minisgl.checkpoint.vision_files import chosen_vision
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec
+from minisgl.models.drafters.config import eagle3_spec, is_drafter, mtp_spec
 from minisgl.models.encoders.config import encoder_spec, is_encoder
 from minisgl.models.families import model_spec
 from minisgl.models.quantisation_configs.modelopt import with_modelopt_file
@@ -58,13 +59,32 @@ class _EosConfig(msgspec.Struct):
 
 def open_checkpoint(config: Config) -> Checkpoint:
     """Find or download the model and any draft model, and validate their files. Raises StartupError."""
-    checkpoint = _with_weights(local_folder(config) or fetch_model(config, _read_settings), config)
-    draft = None
-    if of_draft := draft_config(config):
+    checkpoint, draft = _opened(config), None
+    refuse_drafter(checkpoint.spec)
+    if config.speculative_algorithm == "mtp":
+        draft = msgspec.structs.replace(checkpoint, spec=mtp_spec(checkpoint.spec))
+    elif of_draft := draft_config(config, checkpoint):
         with blaming_the_draft():
-            draft = open_checkpoint(of_draft)
-        check_tokens(checkpoint, draft)
+            spec = read_spec(of_draft)
+        spec = matched(spec, checkpoint.spec, config.speculative_algorithm)  # before any weights are fetched
+        with blaming_the_draft():
+            draft = _opened(of_draft)
+        if spec.drafter:
+            draft = msgspec.structs.replace(draft, spec=spec)
+        else:
+            check_tokens(checkpoint, draft)
     return msgspec.structs.replace(checkpoint, draft=draft)
+
+
+def refuse_drafter(spec: ModelSpec) -> None:
+    if spec.drafter:
+        raise StartupError(
+            "--model-path is a drafter; give it as --speculative-draft-model-path, beside its model"
+        )
+
+
+def _opened(config: Config) -> Checkpoint:
+    return _with_weights(local_folder(config) or fetch_model(config, _read_settings), config)
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -110,6 +130,7 @@ def _read_settings(folder: Path, config: Config) -> Checkpoint:
     spec = _runnable_spec(config_path, config)
     separate = separate_tokenizer(config)
     if not (tokenizer := tokenizer_file(separate or folder, config)):
+        refuse_drafter(spec)  # the likelier mistake, since a drafter has none
         raise StartupError(
             f"{separate or folder} has no tokenizer: none of {', '.join(tokenizer_files(config))}"
         )
@@ -148,6 +169,8 @@ def _runnable_spec(file: Path, config: Config) -> ModelSpec:
         return with_pooling(encoder_spec(settings), settings, file.parent, config)
     if file.name == PARAMS:
         spec = spec_of_params(settings)
+    elif is_drafter(settings):
+        spec = eagle3_spec(settings)
     else:
         settings = as_causal_lm(with_older_files(settings, file.parent), file.parent, config)
         spec = model_spec(with_modelopt_file(settings, read_optional_json(file.with_name(MODELOPT_CONFIG))))

@@ -17,7 +17,7 @@ from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import Floats, Piece, WeightFormat
 from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
-from minisgl.models.decoder import EMBEDDING, HEAD, Decoder
+from minisgl.models.decoder import EMBEDDING, HEAD, Model
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,10 @@ _NEEDLESS = ("inv_freq", *_ACTIVATION_SCALES, "q_scale", "k_scale", "v_scale", "
 _WEIGHTS = (".weight", ".qweight", ".weight_packed")
 
 
-def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> ModelSpec:
-    """Untie the head if the checkpoint stores one that differs from the embedding, as transformers does."""
+def fit_to_files(spec: ModelSpec, files: WeightFiles, group: Group) -> ModelSpec:
+    """Settle what only the tensors can tell. A head that differs from the embedding is not tied to it."""
+    if spec.drafter:
+        return _fit_drafter(spec, files)
     if spec.tied_embeddings and format_of(Piece(HEAD, (spec.vocab_size, spec.hidden_size)), spec, files):
         return replace(spec, tied_embeddings=False)  # the head alone is quantised
     if spec.tied_embeddings and files.dtype_of(HEAD) and files.dtype_of(EMBEDDING):
@@ -38,7 +40,32 @@ def untie_if_different(spec: ModelSpec, files: WeightFiles, group: Group) -> Mod
     return spec
 
 
-def check_weights(model: Decoder, files: WeightFiles) -> None:
+def _fit_drafter(spec: ModelSpec, files: WeightFiles) -> ModelSpec:
+    """EAGLE-3's files may have an embedding, and the original ones call the first layer "midlayer"."""
+    if not spec.drafter or spec.drafter.kind != "eagle3":
+        return spec
+    if any(name.startswith("midlayer.") for name in files.headers):
+        files.renames += (("layers.0.", "midlayer."),)
+    own_embedding = "embed_tokens.weight" in files.headers
+    if not own_embedding and spec.hidden_size != spec.drafter.target_size:
+        raise StartupError("the drafter lacks embed_tokens.weight, and the model's has another width")
+    draft_token_ids(spec, files)
+    return replace(spec, drafter=replace(spec.drafter, own_embedding=own_embedding))
+
+
+def draft_token_ids(spec: ModelSpec, files: WeightFiles | None) -> torch.Tensor:
+    """The token that each row of EAGLE-3's head scores. `d2t` has its distance from the row's number."""
+    assert spec.drafter
+    ids = torch.arange(size := spec.drafter.head_size)
+    if files and (size != spec.vocab_size or files.dtype_of("d2t")):
+        files.require("d2t", ("I64", "I32"), (size,), "integers")
+        ids += files.read("d2t")
+    if ids.min() < 0 or ids.max() >= spec.vocab_size:
+        raise StartupError(f"the drafter's d2t leads beyond the model's {spec.vocab_size} tokens")
+    return ids
+
+
+def check_weights(model: Model, files: WeightFiles) -> None:
     """Refuse files whose tensors don't fit the model, which may be on the meta device."""
     used = {HEAD}  # a tied head may be stored all the same
     for piece in pieces_of(model):
@@ -75,7 +102,7 @@ def _is_idle_bias(stored_name: str, files: WeightFiles) -> bool:
     return end == "bias" and f"{module}.qweight" in files.headers and not files.read_stored(stored_name).any()
 
 
-def report_widened(model: Decoder, runtime: Runtime) -> None:
+def report_widened(model: Model, runtime: Runtime) -> None:
     """Warn of linear layers and experts that are stored quantised and will be held as floats, and say why."""
     widened: defaultdict[str, list[str]] = defaultdict(list)
     for weight in weights_of(model):

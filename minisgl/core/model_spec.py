@@ -181,6 +181,22 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     pad_id: int | None = None  # looked up in place of the placeholder, for per-layer inputs
 
 
+class DrafterSpec(Struct, frozen=True, kw_only=True):
+    """A drafter that pairs the model's hidden states at a position with the next token's embedding."""
+
+    kind: Literal["eagle3", "mtp", "qwen_mtp"]
+    # The model's layers whose inputs it reads. The number of layers stands for the last one's output.
+    taps: tuple[int, ...] = ()
+    target_size: int = 0  # the width of each of those
+    # The rest is EAGLE-3's.
+    head_size: int = 0  # its head scores only so many tokens
+    own_embedding: bool = False
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False  # one norm over all the states that it reads
+    fc_norm: bool = False  # one for each
+    norm_output: bool = False  # its next step reads its state after the final norm, as MTP's does
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
@@ -204,6 +220,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     pooling: PoolingSpec | None = None  # it is served for vectors or scores
     encoder: dict[str, Any] | None = None  # the config.json of a BERT, which has no `layers` of ours
     vision: VisionSpec | None = None
+    drafter: DrafterSpec | None = None  # it is no model of its own
 
     def stored_name(self, name: str) -> str:
         """Translate one of our tensor names into the checkpoint's, but for a wrapper's prefix."""

@@ -10,6 +10,7 @@ from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
 MAX_ROW_SNAPSHOTS = 3
+MAX_DRAFTING_STREAMS = 16  # with more running requests, the device has no compute to spare for draft tokens
 # Stand-ins for a token id:
 NEWEST = -1  # in a plan: the token that the slot sampled last, which only the device may know yet
 REJECTED = -1  # in a result: the row follows a rejected draft token
@@ -27,8 +28,11 @@ class Capacity(Struct, frozen=True):
     max_mixed_step_tokens: int  # all tokens of a step that has decode rows: it bounds inter-token latency
     # For speculation. Costs are rough fractions of a plain step's time.
     max_draft_tokens: int = 0  # in one step
+    max_stream_draft_tokens: int = 0  # of one request in a step
     row_cost: float = 0.0  # of one more decode row
-    draft_cost: float = 0.0  # of one step of the draft model
+    draft_cost: float = 0.0  # of one step of the drafter
+    overlaps_drafts: bool = False  # a step may be planned before the last one's accepted lengths are known
+    key_lookahead: int = 0  # 1 where a drafter's KV at a position also depends on the next token
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
     num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
     whole_prompts: bool = False  # no chunks and no cached prefixes; `max_prefill_tokens` holds any prompt
@@ -38,6 +42,10 @@ class Capacity(Struct, frozen=True):
     def pool_size(self) -> int:
         """How many pages there are. Each holds the KV of one cache group's layers."""
         return self.num_pages * len(self.windows)
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.max_prefill_tokens + self.min_chunk_tokens - 1 + self.num_slots + self.max_draft_tokens
 
     @property
     def min_chunk_tokens(self) -> int:
@@ -114,8 +122,12 @@ class StepPlan(Struct, tag=True):
     shared_prefixes: list[SharedPrefix] = []
     scored: list[ScoredChunk] = []
     # Empty, or each decode row's token: NEWEST in a slot's first row, and a draft token in each further one.
+    # A drafter on the device overwrites those.
     draft_tokens: list[int] = []
-    draft_steps: list["StepPlan"] = []  # for the draft model, which then supplies the draft tokens
+    # The step before has draft tokens, and is still in flight. The decode rows' `lengths` count them all as
+    # accepted, and the device subtracts those that were not.
+    follows_drafts: bool = False
+    next_tokens: list[int] = []  # the token after each row that is in mid-prompt, for a drafter
     awaits_masks: bool = False  # the worker samples only once this plan's `Masks` have come
     state_copies: list[tuple[int, int]] = []  # from block to block, in order, before the forward pass
     state_writes: list[StateWrite] = []

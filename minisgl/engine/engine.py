@@ -97,7 +97,7 @@ class Engine:
             return events
         if self.executor.wait(_POLL_SECONDS_WHILE_COMPILING if self.grammars.compiling else _POLL_SECONDS):
             events = self._commit()
-            if self.speculation:  # no overlap, so the device is idle: feed it before the events are handled
+            if self.speculation:  # the device may be idle: feed it before the events are handled
                 events += self._launch()
         return events
 
@@ -123,12 +123,13 @@ class Engine:
         return events
 
     def _commit(self) -> list[SchedulerEvent]:
-        events = self.scheduler.commit(self.executor.collect())
+        result = self.executor.collect()
+        if self.speculation:
+            self.speculation.learn(self.scheduler.in_flight[0], result)
+        events = self.scheduler.commit(result)
         self.num_steps_done += 1
         if self.constraints:
             self.constraints.advance(events)
-        if self.speculation:
-            self.speculation.learn(events)
         return [*events, *self._send_masks()]
 
     def _add(self, request: Request) -> SchedulerEvent:

@@ -19,7 +19,7 @@ from minisgl.flags.rules import (
     only,
     switch,
 )
-from minisgl.flags.speculative_config import ADAPTS, speculative_config
+from minisgl.flags.speculative_config import speculative_config
 
 _CHUNKED = NoEffect("long prompts are always split into chunks")
 _OVERLAP = NoEffect("steps overlap unless MINISGL_DISABLE_OVERLAP_SCHEDULING=1")
@@ -53,6 +53,12 @@ def _pages_of_blocks(blocks: int, ours: Settings) -> Settings:
 
 def _prefill_limit(tokens: int, ours: Settings) -> Settings:
     return {"max_prefill_length": min(tokens, ours.get("max_prefill_length", tokens))}
+
+
+def _draft_limit(tokens: int, ours: Settings) -> Settings:
+    """SGLang counts the request's own token too."""
+    most = max(1, tokens - 1)
+    return {"speculative_num_steps": min(most, ours.get("speculative_num_steps") or most)}
 
 
 def _gpus_from(first: int, ours: Settings) -> Settings:
@@ -92,6 +98,7 @@ _TABLE: Mapping[str, str | Rule] = {
     "--max-total-tokens": computed(COUNT, _pages_of_tokens),
     "--num-gpu-blocks-override": computed(COUNT, _pages_of_blocks),
     "--max-prefill-tokens": computed(COUNT, _prefill_limit),
+    "--speculative-num-draft-tokens": computed(COUNT, _draft_limit),
     "--base-gpu-id": computed(COUNT, _gpus_from),
     "--generation-config": by_value(
         {"auto": {"sampling_defaults": "model"}, "vllm": {"sampling_defaults": "openai"}},
@@ -123,7 +130,7 @@ _TABLE: Mapping[str, str | Rule] = {
         NoEffect("see --graph"), WORDS
     ),
     "--guided-decoding-backend --grammar-backend": always(_GRAMMARS),
-    "--speculative-num-draft-tokens --speculative-num-steps --speculative-eagle-topk": always(ADAPTS, COUNT),
+    "--speculative-eagle-topk": always(NoEffect("draft tokens form one chain, and no tree"), COUNT),
     "--swap-space": always(NoEffect("a preempted request is recomputed, not swapped")),
     "--schedule-conservativeness --num-scheduler-steps --num-continuous-decode-steps": always(
         NoEffect("the scheduler has no such setting")
@@ -188,7 +195,6 @@ _TABLE: Mapping[str, str | Rule] = {
 }
 FOREIGN = MappingProxyType({name: meaning for names, meaning in _TABLE.items() for name in names.split()})
 
-_MORE_ALGORITHMS = Refusal("minisgl can't run MTP or EAGLE heads; it has ngram and draft")
 # By field: other servers' values, as `plain_spelling` gives them, and ours for them. None is the default.
 _VALUES: Mapping[str, Mapping[str, Any]] = {
     "dtype": {"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"},
@@ -236,7 +242,7 @@ _VALUES: Mapping[str, Mapping[str, Any]] = {
         "none": None,
         "ngram-gpu": "ngram",
         "standalone draft-model": "draft",
-        "mtp nextn eagle eagle3 deepseek-mtp": _MORE_ALGORITHMS,
+        "nextn eagle deepseek-mtp glm4-moe-mtp glm4-moe-lite-mtp qwen3-next-mtp qwen3-5-mtp": "mtp",
     },
     "log_level": {"warn": "warning", "trace": "debug"},
 }

@@ -4,10 +4,8 @@ from typing import Any
 
 from minisgl.flags.rules import NoEffect, Outcome, Refusal, Settings
 
-ADAPTS = NoEffect("the number of draft tokens adapts")
 _TUNING = frozenset(
     {
-        "num_speculative_tokens",
         "prompt_lookup_max",
         "prompt_lookup_min",
         "disable_by_batch_size",
@@ -29,6 +27,8 @@ def speculative_config(given: dict[str, Any], _: Settings) -> list[Outcome]:
     outcomes: list[Outcome] = [
         {"speculative_algorithm": method or "draft", "speculative_draft_model_path": model}
     ]
+    if "num_speculative_tokens" in given:
+        outcomes.append({"speculative_num_steps": given.pop("num_speculative_tokens")})
     if tuning := sorted(given.keys() & _TUNING):
         outcomes.append(NoEffect(f"only its {', '.join(tuning)}: speculation tunes itself"))
     if others := sorted(given.keys() - _TUNING):

@@ -51,6 +51,7 @@ class KVCache:
         self.pool = PagePool(capacity.pool_size, self.tree)
         self._slack = REWRITTEN_TOKENS + capacity.page_size  # how far short of a prompt a hit may end
         self._duplicates: list[int] = []  # pages that `publish` has replaced in this step
+        self._unsent: list[tuple[Allocation, int]] = []  # where they were in the page tables
 
     def match(self, salt: str, tokens: list[int], max_tokens: int) -> Hit:
         """Finds the cached prefix of `tokens`, of at most `max_tokens`. Changes nothing."""
@@ -108,7 +109,8 @@ class KVCache:
 
     def publish(self, allocation: Allocation, tokens: list[int], num_computed: int) -> None:
         """Puts the pages that are full of computed and confirmed tokens in the tree, for others to reuse."""
-        nodes, num_full = allocation.nodes, min(num_computed, len(tokens)) // self.page_size
+        num_known = len(tokens) - self.capacity.key_lookahead
+        nodes, num_full = allocation.nodes, min(num_computed, num_known) // self.page_size
         while (index := len(nodes)) < num_full and self.reuse_prefixes:
             nodes.append(node := self.tree.insert(nodes[-1] if nodes else allocation.salt, tokens, index))
             for group, pages in enumerate(allocation.pages):
@@ -118,12 +120,16 @@ class KVCache:
                     # Another sequence has computed the same. Share its page from the next step on.
                     self.pool.retain([cached])
                     self._duplicates.append(pages[index])
-                    pages[index], allocation.num_sent = cached, min(allocation.num_sent, index)
+                    self._unsent.append((allocation, index))
+                    pages[index] = cached
 
     def end_step(self) -> None:
         """Frees the pages that `publish` replaced, which the step just planned may still use."""
         self.pool.release(self._duplicates)
+        for allocation, index in self._unsent:  # not sooner: this step's rows still write to the old page
+            allocation.num_sent = min(allocation.num_sent, index)
         self._duplicates.clear()
+        self._unsent.clear()
 
     def trim(self, allocation: Allocation, position: int) -> None:
         """Gives back the pages of window groups that no token from `position` on attends to."""

@@ -85,7 +85,8 @@ class HybridCache(KVCache):
         """Also restores the state before a sequence's first row, and plans the snapshots of this row."""
         super().advance(plan, allocation, slot, tokens, row)
         if row.start >= allocation.prompt_length:
-            if not row.start % self._interval:
+            # With draft tokens, the state before a step is not known to be that of `row.start`.
+            if not row.start % self._interval and not self.capacity.max_draft_tokens:
                 self._snapshot_reply(plan, allocation, row.start)
             return
         state = self.states[allocation]

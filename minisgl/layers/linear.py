@@ -64,8 +64,9 @@ class FusedLinear(Linear):
         biases = [Piece(f"{name}.bias", (size,), rows) for name, size, rows in parts]
         super().__init__(matrix, runtime.weight(*biases) if bias else None, runtime)
 
-    def forward(self, inputs: Normed, activation: Activation | None = None) -> Tensor:
-        return self.multiply(inputs.hidden, Epilogue(inputs.norm, activation))
+    def forward(self, inputs: Normed | Tensor, activation: Activation | None = None) -> Tensor:
+        hidden, norm = inputs if isinstance(inputs, Normed) else (inputs, None)
+        return self.multiply(hidden, Epilogue(norm, activation))
 
 
 class ColumnParallelLinear(FusedLinear):

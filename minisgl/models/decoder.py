@@ -1,6 +1,6 @@
 """The decoder that every family runs on: a pre-norm transformer, built from a `ModelSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,17 +62,16 @@ def _build_mixer(name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime)
             return GatedDelta(f"{name}.linear_attn", spec.mixer, hidden_size, spec.norm_eps, runtime)
 
 
-class Decoder(nn.Module):
-    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+class Model(nn.Module):
+    """What a worker runs: a `Decoder`, or a drafter. Each has blocks between an embedding and a head."""
+
+    embedding: Embedding
+    head: Any  # has `logits`, as `LMHead` does
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, blocks: Sequence[Block | SandwichBlock]) -> None:
         super().__init__()
         self.spec, self.kernels = spec, runtime.kernels
-        self.embedding = Embedding(EMBEDDING, spec, runtime)
-        self.per_layer_inputs = PerLayerInputs(spec, runtime) if spec.per_layer_input_size else None
-        kind: type[Block | SandwichBlock] = SandwichBlock if spec.sandwich_norms else Block
-        blocks = [kind(f"model.layers.{n}", layer, spec, runtime) for n, layer in enumerate(spec.layers)]
         self.blocks, self.mixers = nn.ModuleList(blocks), [block.mixer for block in blocks]
-        self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime, spec.norm_offset)
-        self.head = StateHead(runtime) if spec.returns_states else LMHead(HEAD, spec, runtime, self.embedding)
         # Layers with the same rope share its cosines and sines. One without a rope ignores the first.
         ropes = list(dict.fromkeys(layer.mixer.rope for layer in spec.layers if layer.mixer.rope))
         self.ropes = [Rope(rope, runtime, spec.vision.rope_axes if spec.vision else ()) for rope in ropes]
@@ -82,7 +81,19 @@ class Decoder(nn.Module):
         for part in (part for block in blocks for part in (block, block.mixer, block.mlp)):
             largest[type(part)] = max(largest.get(type(part), 0), part.activation_bytes)
         self.activation_bytes = sum(largest.values()) + sum(4 * rope.size for rope in ropes)
+
+
+class Decoder(Model):
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+        kind: type[Block | SandwichBlock] = SandwichBlock if spec.sandwich_norms else Block
+        blocks = [kind(f"model.layers.{n}", layer, spec, runtime) for n, layer in enumerate(spec.layers)]
+        super().__init__(spec, runtime, blocks)
+        self.embedding = Embedding(EMBEDDING, spec, runtime)
+        self.per_layer_inputs = PerLayerInputs(spec, runtime) if spec.per_layer_input_size else None
+        self.norm = RMSNorm("model.norm", spec.hidden_size, spec.norm_eps, runtime, spec.norm_offset)
+        self.head = StateHead(runtime) if spec.returns_states else LMHead(HEAD, spec, runtime, self.embedding)
         self.activation_bytes += self.per_layer_inputs.activation_bytes if self.per_layer_inputs else 0
+        self.taps: dict[int, Tensor] = {}  # where a drafter wants copies of states; see `DrafterSpec.taps`
 
     def forward(
         self,
@@ -100,10 +111,17 @@ class Decoder(nn.Module):
         """
         cos_sins = [rope(rope_positions, images.rope_offsets) for rope in self.ropes]
         token_ids = images.splice(token_ids, embeddings)
-        x, last = embeddings, len(self.blocks) - 1
+        x, last, final_tap = embeddings, len(self.blocks) - 1, self.taps.get(len(self.blocks))
         inputs = self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else ()
         for layer, (block, rope) in enumerate(zip(self.blocks, self.rope_of_layer, strict=True)):
+            if layer in self.taps:
+                self.taps[layer][: len(x)] = x
             own = inputs[layer : layer + 1]  # empty in most models
-            x = block(x, cos_sins[rope], views[layer], kept if layer == last else None, *own)
+            x = block(
+                x, cos_sins[rope], views[layer], kept if layer == last and final_tap is None else None, *own
+            )
             images.add_deepstack(x, layer)
+        if final_tap is not None:
+            final_tap[: len(x)] = x
+            x = x if kept is None else x.index_select(0, kept)
         return self.norm(x)

@@ -41,7 +41,7 @@ class Scheduler:
         length, limit = len(request.prompt), self.capacity.max_seq_len
         if length + (request.params.max_tokens != 0) > limit:
             return Rejected.of(request.id, PromptTooLongError.of(request.prompt_field, length, limit))
-        self.waiting.append(Sequence(request, limit))
+        self.waiting.append(Sequence(request, limit, self.capacity.key_lookahead))
         image_bytes = sum(image.num_bytes for image in request.images)
         return Admitted(request.id, length, request.params, request.parser_settings, image_bytes)
 
@@ -56,9 +56,9 @@ class Scheduler:
     def plan(self, draft_tokens: dict[Lease, list[int]] | None = None) -> StepPlan | None:
         """The next step: a token for each decoding sequence, then prompt chunks. None if nothing can run yet.
 
-        With `draft_tokens` to verify, no other plan may be in flight until this one is committed.
+        A plan with `draft_tokens` may have one other in flight beside it, before or after.
         """
-        plan = StepPlan()
+        plan = StepPlan(follows_drafts=bool(self.in_flight and self.in_flight[-1].num_draft_tokens))
         self._preempt_for_the_next_in_line()
         rows = self._plan_decodes(plan, draft_tokens)
         if len(rows) > 1:
@@ -144,9 +144,10 @@ class Scheduler:
 
     def _plan_decodes(self, plan: StepPlan, draft_tokens: dict[Lease, list[int]] | None) -> list[Lease]:
         """Adds a row for each decoding sequence, and one for each draft token. Returns the rows' owners."""
-        rows = []
+        # While lengths are upper bounds, the page that a sequence lacks may be one that it won't need.
+        rows, may_preempt = [], not plan.follows_drafts
         for lease in list(self.running.values()):
-            if lease.decoding and not lease.released and self._decode(plan, lease, may_preempt=True):
+            if lease.decoding and not lease.released and self._decode(plan, lease, may_preempt):
                 rows.append(lease)
                 if draft_tokens:
                     plan.draft_tokens.append(NEWEST)
@@ -308,7 +309,7 @@ class Scheduler:
     def _match(self, sequence: Sequence) -> Hit:
         # The cache holds no logits, so the last token is always computed, and so is a prompt to be scored.
         reusable = 0 if sequence.wants_prompt_scored else len(sequence.tokens) - 1
-        return self.cache.match(sequence.request.cache_salt, sequence.keys, reusable)
+        return self.cache.match(sequence.salt, sequence.keys, reusable)
 
     def _fits(self, num_pages: int) -> bool:
         """Whether a slot is free, and `num_pages` beyond those that running sequences will soon take."""

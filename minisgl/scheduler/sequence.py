@@ -12,10 +12,13 @@ from minisgl.kvcache.cache import Allocation
 class Sequence:
     """A request and its confirmed tokens. This is all that survives a preemption or a crash."""
 
-    def __init__(self, request: Request, max_seq_len: int) -> None:
+    def __init__(self, request: Request, max_seq_len: int, key_lookahead: int = 0) -> None:
         self.request = request
         self.tokens = request.prompt  # and then the output. Choices share the list until they first run
-        self.keys = _cache_keys(request)  # what the prefix cache knows it by. Without images, that same list
+        # What the prefix cache knows it by. Mostly `keys` is that same list.
+        self.salt, self.keys, self._lookahead = request.cache_salt, _cache_keys(request), key_lookahead
+        if key_lookahead:  # each position has the next token as its key, and the last one has none yet
+            self.salt, self.keys = f"{self.keys[0]} {self.salt}", [*self.keys[1:], 0]
         most = request.params.max_tokens
         self.max_len = max_seq_len if most is None else min(max_seq_len, len(request.prompt) + most)
         self.wants_prompt_scored = request.params.prompt_logprobs is not None  # until its first output
@@ -26,14 +29,14 @@ class Sequence:
 
     def unshare(self) -> None:
         """Copies the prompt, which the other choices hold too, so that it can grow."""
-        self.tokens = list(self.tokens)
-        self.keys = self.keys if self.request.images else self.tokens
+        is_same, self.tokens = self.keys is self.tokens, list(self.tokens)
+        self.keys = self.tokens if is_same else self.keys
 
     def append(self, token: int) -> FinishReason | None:
         """Adds an output token. Returns the finish reason, if it is the last."""
         self.tokens.append(token)
         if self.keys is not self.tokens:
-            self.keys.append(token)
+            self.keys.insert(len(self.keys) - self._lookahead, token)
         if token in self.request.stop_ids:
             return "stop"
         return "length" if len(self.tokens) == self.max_len else None
@@ -74,7 +77,9 @@ class Lease:
             request = self.sequence.request
             next_tokens, top = request.prompt[end - count + 1 : end + 1], request.params.prompt_logprobs or 0
             plan.scored.append(ScoredChunk(len(plan.slots) - 1, next_tokens, top))
-        if not self.num_tokens_to_prefill:
+        if self.num_tokens_to_prefill:
+            plan.next_tokens.append(self.sequence.tokens[end])
+        else:
             self.decoding = True
             plan.num_sampled += 1
             self.num_pending_tokens += 1

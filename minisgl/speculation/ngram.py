@@ -2,7 +2,6 @@
 
 from weakref import WeakKeyDictionary
 
-from minisgl.core.plan import StepPlan
 from minisgl.scheduler.sequence import Lease
 
 # Tried in this order. A 1-gram match is often wrong, but it catches a copy at its very start.
@@ -39,8 +38,6 @@ class _Index:
 
 
 class NgramProposer:
-    cost = 0.0
-
     def __init__(self) -> None:
         self.indices = WeakKeyDictionary[Lease, _Index]()
 
@@ -48,12 +45,10 @@ class NgramProposer:
         return bool(self.indices.setdefault(lease, _Index(lease.sequence.tokens)).find())
 
     def propose(self, counts: dict[Lease, int]) -> dict[Lease, list[int]]:
+        """Copies from each match, past the tokens that are still in flight: it takes those to fit it too."""
         draft_tokens = {}
         for lease, count in counts.items():
-            source = self.indices[lease].source
+            source, end = self.indices[lease].source, lease.num_pending_tokens + count
             # A match that runs into the sequence's end means that the text is periodic, so repeat it.
-            draft_tokens[lease] = (lease.sequence.tokens[source : source + count] * count)[:count]
+            draft_tokens[lease] = (lease.sequence.tokens[source : source + end] * end)[end - count : end]
         return draft_tokens
-
-    def complete(self, plan: StepPlan, counts: dict[Lease, int]) -> None:
-        return

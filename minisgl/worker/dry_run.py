@@ -1,12 +1,15 @@
 """--dry-run: the memory plan without the weights, for this machine or for a GPU that it doesn't have."""
 
-from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
-from minisgl.checkpoint.draft_checkpoint import blaming_the_draft, check_sizes, check_tokens, draft_config
-from minisgl.checkpoint.loader import untie_if_different
+from msgspec.structs import replace
+
+from minisgl.checkpoint.checkpoint import find_on_disk, read_spec, refuse_drafter
+from minisgl.checkpoint.draft_checkpoint import blaming_the_draft, check_tokens, draft_config, matched
+from minisgl.checkpoint.loader import fit_to_files
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core.model_spec import Checkpoint, ModelSpec
 from minisgl.distributed.group import Group
+from minisgl.models.drafters.config import mtp_spec
 from minisgl.worker.memory import MemoryPlan
 from minisgl.worker.model_setup import plan_models
 
@@ -21,12 +24,17 @@ def plan_without_loading(config: Config, spec: ModelSpec, checkpoint: Checkpoint
         from minisgl.worker.pooling.encoder_worker import plan_encoder  # transformers takes seconds to import
 
         return plan_encoder(config, *models[0])
-    if of_draft := draft_config(config):
+    refuse_drafter(spec)
+    if config.speculative_algorithm == "mtp":
+        models.append(_with_headers(config, mtp_spec(models[0][0]), checkpoint))
+    elif of_draft := draft_config(config, checkpoint):
         with blaming_the_draft():
-            draft_spec, draft = read_spec(of_draft), find_on_disk(of_draft)
+            draft_spec = read_spec(of_draft)
+            draft = find_on_disk(of_draft) if checkpoint or not draft_spec.drafter else None
+        draft_spec = matched(draft_spec, spec, config.speculative_algorithm)
+        with blaming_the_draft():
             models.append(_with_headers(of_draft, draft_spec, draft))
-        check_sizes(spec, draft_spec)
-        if checkpoint and draft:
+        if checkpoint and draft and not draft_spec.drafter:
             check_tokens(checkpoint, draft)
     return plan_models(config, Group(0, config.tensor_parallel_size), models)[1]
 
@@ -37,5 +45,6 @@ def _with_headers(
     """Only the files can say which tensors there are, which are floats, and whether the head is tied."""
     if not checkpoint or config.dummy_weight:
         return spec, None
+    checkpoint = replace(checkpoint, spec=spec) if spec.drafter else checkpoint
     files = WeightFiles(checkpoint)
-    return untie_if_different(checkpoint.spec, files, Group()), files
+    return fit_to_files(checkpoint.spec, files, Group()), files

@@ -9,7 +9,7 @@ from minisgl.attention.backend import MixerBackend, Rows
 from minisgl.kvcache.groups import CacheGroup
 from minisgl.layers.mixers.mixer import CacheView
 from minisgl.layers.norm import Normed
-from minisgl.models.decoder import Decoder
+from minisgl.models.decoder import Model
 from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.slots import SlotTables
@@ -31,7 +31,7 @@ class Step:
 class ForwardPass:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         groups: list[CacheGroup],
         tables: SlotTables,
         backends: list[MixerBackend[Any]],

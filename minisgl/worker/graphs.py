@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 
@@ -15,7 +14,6 @@ from minisgl.worker.sampler import Sampler
 
 Replay = Callable[[], None]
 
-_CUTS = (2, 10)  # layers at which to start a new graph: each runs for as long as the next takes to launch
 _PREFILL_ROWS = 32  # a step with more prompts than this runs eagerly
 # Up to this size there are prefill-only graphs too: empty decode kernels would slow a short prompt.
 _PREFILL_ONLY_TOKENS = 256
@@ -56,11 +54,7 @@ class StepGraph:
         self.columns = unpack(self.packed, host)
         step = self.load(StepPlan())
         self.forward = capture(lambda: forward_pass.forward(step))
-        self.draw = capture(
-            lambda: sampler.draw(
-                forward_pass.logits, self.columns, forward_pass.tables.newest, may_filter=True
-            )
-        )
+        self.draw = capture(lambda: sampler.draw(forward_pass.logits, self.columns, may_filter=True))
 
     def load(self, plan: StepPlan) -> Step:
         """Copy a plan into the graphs' input buffer, padded to their size. Call it before each replay."""
@@ -78,21 +72,13 @@ class StepGraph:
 class StepGraphs:
     """All captured graphs, in order of size."""
 
-    def __init__(
-        self, forward_pass: ForwardPass, sampler: Sampler, sizes: list[StepSize], in_parts: bool = False
-    ) -> None:
-        """Capture a graph for each size. With `in_parts`, capture each forward pass as several graphs.
-
-        A graph starts running only once all of it is launched. Speculative steps can't overlap, so the GPU
-        idles until then, and a short first graph lets it start sooner.
-        """
-        cuts = [block for index, block in enumerate(forward_pass.model.blocks) if in_parts and index in _CUTS]
+    def __init__(self, forward_pass: ForwardPass, sampler: Sampler, sizes: list[StepSize]) -> None:
         self.graphs: list[StepGraph] = []
         if sizes:
-            capture = _Capturer(cuts)
+            self.capture = _Capturer()
             # Largest first: the others then fit in the memory that it took.
             for size in progress(sizes[::-1], "Capturing CUDA graphs"):
-                self.graphs.insert(0, StepGraph(forward_pass, sampler, size, capture))
+                self.graphs.insert(0, StepGraph(forward_pass, sampler, size, self.capture))
         self.tokens = [size.tokens for size in sizes]
         self.can_share = any(size.shares_prefixes for size in sizes)
 
@@ -104,36 +90,21 @@ class StepGraphs:
 
 
 class _Capturer:
-    """Captures functions as CUDA graphs in one memory pool, starting a new graph at each layer in `cuts`."""
+    """Captures functions as CUDA graphs, in one memory pool."""
 
-    def __init__(self, cuts: list[torch.nn.Module]) -> None:
-        self.cuts = cuts
+    def __init__(self) -> None:
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, launch: Replay) -> Replay:
         launch()  # run once first: kernels can't be compiled during a capture
-        graphs = [torch.cuda.CUDAGraph()]
-
-        def cut(*_: object) -> None:
-            graphs[-1].capture_end()
-            graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(self.pool)
-
+        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        with ExitStack() as cleanup:
-            cleanup.enter_context(torch.cuda.stream(self.stream))
-            for layer in self.cuts:
-                cleanup.enter_context(layer.register_forward_pre_hook(cut))
-            graphs[0].capture_begin(self.pool)
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin(self.pool)
             launch()
-            graphs[-1].capture_end()
-
-        def replay() -> None:
-            for graph in graphs:
-                graph.replay()
-
-        return replay
+            graph.capture_end()
+        return graph.replay
 
 
 def _up_to(limit: int, *sizes: int) -> list[int]:

@@ -122,8 +122,7 @@ class _Positions:
     """
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        rows = capacity.max_prefill_tokens + capacity.num_slots + capacity.max_draft_tokens
-        self.offsets = torch.zeros(rows, 3, dtype=torch.int32, device=device)
+        self.offsets = torch.zeros(capacity.max_step_tokens, 3, dtype=torch.int32, device=device)
         self._of_slots: dict[int, np.ndarray] = {}  # up to the token after the last image, as for all later
         self._is_zero = True
 

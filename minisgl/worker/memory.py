@@ -17,10 +17,10 @@ from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.cdiv import cdiv
 from minisgl.core.model_spec import ModelSpec
-from minisgl.core.plan import Capacity
+from minisgl.core.plan import MAX_ROW_SNAPSHOTS, Capacity
 from minisgl.kvcache.groups import longest_sequence, pages_for
 from minisgl.layers.weights import Runtime, pieces_of
-from minisgl.models.decoder import Decoder
+from minisgl.models.decoder import Model
 from minisgl.worker.kv_layout import KVLayout
 from minisgl.worker.sizes import fixed_parts
 from minisgl.worker.states import block_bytes, count_blocks, slots_for
@@ -39,7 +39,8 @@ _CPU_POOL_BYTES, _CPU_POOL_TOKENS = GIB * 3 // 4, 8192
 _CPU_STATE_BYTES = GIB
 # Multiply-adds per step: some seconds on a laptop, so that a long prompt is not taken for a hang.
 _CPU_STEP_MULTIPLY_ADDS = 2**38
-_MAX_DRAFT_TOKENS = 32
+_MAX_DRAFT_TOKENS, _MAX_HYBRID_DRAFT_TOKENS = 32, 12  # in a step. In a hybrid, each needs a state block
+_MAX_STREAM_DRAFT_TOKENS = 7  # with the request's own token, they fill a CUDA graph of 8 rows
 _ROW_COST_GPU, _ROW_COST_CPU = 0.02, 0.06  # one more row's cost, as a fraction of a small decode step
 _CONTEXT_BYTES = GIB * 6 // 10  # the CUDA context, which a GPU's nominal size includes
 
@@ -104,7 +105,7 @@ def plan_memory(
     runtime: Runtime,
     backends: list[list[MixerBackend[Any]]],
     budget: Budget,
-    models: list[Decoder],
+    models: list[Model],
     layouts: list[KVLayout],
     images: "ImagePlan | None" = None,
 ) -> MemoryPlan:
@@ -125,30 +126,45 @@ def plan_memory(
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
     draft_tokens = max_draft_tokens(config)
+    stream_draft_tokens = min(config.speculative_num_steps or draft_tokens, _MAX_STREAM_DRAFT_TOKENS)
+    if block_size := block_bytes(models[0].mixers):
+        draft_tokens = min(draft_tokens, _MAX_HYBRID_DRAFT_TOKENS)
+        stream_draft_tokens = min(stream_draft_tokens, MAX_ROW_SNAPSHOTS)
     graph_rows += draft_tokens if graph_rows else 0
 
     token_bytes, windows = sum(layout.token_bytes for layout in layouts), layouts[0].windows
     most_pages = memory // (token_bytes * page_size)
     capacity = Capacity(
-        most_pages, page_size, slots, 0, prefill_tokens, mixed_tokens, draft_tokens, windows=windows
+        most_pages,
+        page_size,
+        slots,
+        0,
+        prefill_tokens,
+        mixed_tokens,
+        draft_tokens,
+        stream_draft_tokens,
+        windows=windows,
     )
     if images:  # a CPU takes seconds for one, so it encodes no more in a step
         capacity = replace(capacity, images=images.limits(mixed_tokens if on_gpu else 0))
     for_images = images.parts(capacity) if images else {}
     # Size the page tables for the longest sequence that would fit if all memory were KV cache.
     capacity = replace(capacity, max_seq_len=longest_sequence(capacity, context))
-    if block_size := block_bytes(models[0].mixers):
+    if block_size:
 
         def room_beside(count: int) -> int:
             fewer = replace(capacity, num_slots=count)
-            fixed = fixed_parts(models, runtime, backends, fewer, min(graph_rows, count)) | for_images
+            fixed = (
+                fixed_parts(models, runtime, backends, fewer, min(graph_rows, count + draft_tokens))
+                | for_images
+            )
             return _room_for_states(config, budget, sum(fixed.values()), token_bytes)
 
         states = runtime.group.all_reduce_min(
             config.num_states or count_blocks(room_beside, block_size, slots)
         )
         capacity = replace(capacity, num_states=states, num_slots=min(slots, slots_for(states)))
-        graph_rows = min(graph_rows, capacity.num_slots)
+        graph_rows = min(graph_rows, capacity.num_slots + draft_tokens)
     parts = fixed_parts(models, runtime, backends, capacity, graph_rows) | for_images
     fixed_bytes = sum(parts.values())
 
@@ -182,7 +198,10 @@ def plan_memory(
         max_seq_len=_served_context(context, spec.max_positions, longest_sequence(capacity, context), remedy),
         row_cost=_ROW_COST_GPU if on_gpu else _ROW_COST_CPU,
         # A small model's step takes longer than its size suggests, since it is bound by launches.
-        draft_cost=min(1, 0.05 + 1.5 * parts.get("draft", 0) / parts["weights"]),
+        draft_cost=min(1, 0.05 + 1.5 * parts["draft"] / parts["weights"]) if "draft" in parts else 0,
+        # A CPU gains nothing from overlap, and other libraries' kernels need exact lengths on the host.
+        overlaps_drafts=on_gpu and all(backend.plans_on_device for backend in backends[0]),
+        key_lookahead=int(bool(models[-1].spec.drafter)),
     )
     padding = 1 - sum(layout.used_bytes for layout in layouts) / token_bytes
     return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget, padding)

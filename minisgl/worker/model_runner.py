@@ -1,11 +1,12 @@
-"""A model on its device, with its KV cache and CUDA graphs. A worker has a second for a draft model."""
+"""A model on its device, with its KV cache and CUDA graphs. A worker has a second for a drafter."""
 
 import torch
 from torch import Tensor
 
 from minisgl.checkpoint.loader import fill_at_random, load_weights
 from minisgl.core.plan import Capacity, StepPlan
-from minisgl.models.decoder import Decoder
+from minisgl.models.decoder import Model
+from minisgl.models.selection import build_model
 from minisgl.worker.device import upload
 from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
@@ -18,10 +19,17 @@ from minisgl.worker.states import StateCache
 
 class ModelRunner:
     def __init__(
-        self, setup: ModelSetup, capacity: Capacity, tables: SlotTables, sampler: Sampler, logits: Tensor
+        self,
+        setup: ModelSetup,
+        capacity: Capacity,
+        tables: SlotTables,
+        sampler: Sampler,
+        logits: Tensor,
+        target: Model | None = None,
     ) -> None:
+        """`target` is the model that this one drafts for."""
         spec, files, runtime, backends, kv = self.setup = setup
-        self.model = model = Decoder(spec, runtime)
+        self.model = model = build_model(spec, runtime, target)
         if files:
             load_weights(model, files)
         else:
@@ -33,21 +41,21 @@ class ModelRunner:
             self.images = ImageRunner(spec.vision, runtime, files, capacity)
         torch.cuda.empty_cache()  # frees the temporaries of quantising
         kv.allocate(model.mixers, capacity, runtime.device)
-        self.recurrent = StateCache(model.mixers, capacity, runtime.device) if capacity.num_states else None
+        is_hybrid = capacity.num_states and not target
+        self.recurrent = StateCache(model.mixers, capacity, runtime.device) if is_hybrid else None
         self.forward_pass = ForwardPass(model, kv.groups, tables, backends, logits, self.recurrent)
         self.sampler = sampler
         self.graphs = StepGraphs(self.forward_pass, sampler, [])
 
-    def capture(self, capacity: Capacity, max_rows: int) -> None:
+    def capture(self, capacity: Capacity, max_rows: int, decodes_only: bool = False) -> None:
         spec, _, runtime, backends, _ = self.setup
         if self.images:
             self.forward_pass.images = self.images.of_text
         capturable = all(backend.works_in_graphs for backend in backends)
         capturable &= runtime.kernels.fused_moe or not spec.has_experts
-        sizes = graph_sizes(capacity, max_rows if capturable else 0, self.forward_pass.plans_on_device)
-        self.graphs = StepGraphs(
-            self.forward_pass, self.sampler, sizes, in_parts=bool(capacity.max_draft_tokens)
-        )
+        mixed = self.forward_pass.plans_on_device and not decodes_only
+        sizes = graph_sizes(capacity, max_rows if capturable else 0, mixed)
+        self.graphs = StepGraphs(self.forward_pass, self.sampler, sizes)
 
     def load(self, plan: StepPlan) -> tuple[Step, StepGraph | None]:
         """Copies the plan's inputs to the device: into a CUDA graph's buffers, if one is large enough."""

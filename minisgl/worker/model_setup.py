@@ -14,7 +14,8 @@ from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import Runtime
-from minisgl.models.decoder import Decoder
+from minisgl.models.decoder import Model
+from minisgl.models.selection import build_model
 from minisgl.worker.device import choose_runtime
 from minisgl.worker.kv_layout import KVLayout
 from minisgl.worker.memory import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
@@ -41,26 +42,26 @@ def plan_models(
     if config.gpu_memory_gib:  # the library backends would ask the card itself
         config = dataclasses.replace(config, attention_backend="triton")
     setups: list[ModelSetup] = []
-    weightless = []
+    weightless: list[Model] = []
     for spec, files in models:
         if setups:  # the draft only proposes, so its bits don't matter
             config = dataclasses.replace(config, deterministic=False, attention_backend="auto")
+        if spec.drafter:  # it reads the model's states
+            config = dataclasses.replace(config, dtype=str(setups[0].runtime.dtype).removeprefix("torch."))
         runtime = choose_runtime(config, spec, group, files)
         if runtime.device.type == "cuda":
             torch.cuda.set_device(runtime.device)
-        if setups:  # it is whole on every rank
+        if setups and not spec.drafter:  # a draft model is whole on every rank
             runtime = dataclasses.replace(runtime, group=Group())
-        weightless.append(Decoder(spec, dataclasses.replace(runtime, device=torch.device("meta"))))
+        on_meta = dataclasses.replace(runtime, device=torch.device("meta"))
+        weightless.append(build_model(spec, on_meta, *weightless))
         if files:
-            check_weights(weightless[-1], files)
+            _check_weights(weightless[-1], files)
         if spec.quantisation and not group.rank:
             report_widened(weightless[-1], runtime)
         mixers, max_rows = weightless[-1].mixers, config.max_running_requests + max_draft_tokens(config)
-        if config.speculative_algorithm and any(mixer.state_layout for mixer in mixers):
-            raise StartupError(
-                f"--speculative-algorithm can't be used with a hybrid {'draft ' if setups else ''}model: "
-                "its recurrent state can't be rolled back when a draft token is rejected"
-            )
+        if setups and any(mixer.state_layout for mixer in mixers):
+            raise StartupError("--speculative-draft-model-path can't be a hybrid model; see mtp, or ngram")
         shapes = [mixer.backend_shape(runtime.device, max_rows) for mixer in mixers]
         kv = KVLayout(mixers, shapes, one_table=len(models) > 1)
         of_groups = [shape for one in kv.groups if (shape := shapes[one.layers[0]])]
@@ -72,3 +73,12 @@ def plan_models(
 
         images = ImagePlan(setups[0].spec, runtime, setups[0].files)
     return setups, plan_memory(config, runtime, backends, budget, weightless, layouts, images)
+
+
+def _check_weights(model: Model, files: WeightFiles) -> None:
+    try:
+        check_weights(model, files)
+    except StartupError as error:
+        if not (drafter := model.spec.drafter):
+            raise
+        raise StartupError(f"--speculative-algorithm {drafter.kind.removeprefix('qwen_')}: {error}") from None

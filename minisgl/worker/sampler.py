@@ -15,6 +15,7 @@ from minisgl_kernels.sampling.sampling import IN_OUTPUT, IN_PROMPT, Setting
 from minisgl_kernels.selection import Kernels
 
 _GREEDY_BELOW = 1e-5
+_MAX_REJECTED = 64  # more draft tokens than a step has
 _MAX_TEMPERATURE = 1e20  # its inverse must stay above zero in float32
 
 
@@ -91,7 +92,7 @@ class Sampler:
                 self._penalise_draft_tokens(logits[:count], plan, columns)
             else:
                 self.kernels.apply_penalties(logits[:count], slots, self.settings, self.token_counts)
-        self.add_biases(logits, host_slots, plan.lengths)
+        self.add_biases(logits, plan, columns.sampled_lengths)
         if masks and masks.rows:
             both = np.concatenate([np.frombuffer(masks.bits, np.int32), masks.rows], dtype=np.int32)
             bits, rows = upload(both, self.device).tensor_split([-len(masks.rows)])
@@ -99,7 +100,7 @@ class Sampler:
         if draw:
             draw()
         else:
-            self.draw(logits, columns, self.newest, may_filter=not self.filtered.isdisjoint(host_slots))
+            self.draw(logits, columns, may_filter=not self.filtered.isdisjoint(host_slots))
         tokens = drawn = self.drawn[:count]
         if plan.draft_tokens:
             tokens = self.kernels.verify_draft_tokens(
@@ -111,7 +112,7 @@ class Sampler:
             self.token_counts.view(-1).index_add_(0, indices, added)
         return tokens
 
-    def draw(self, logits: Tensor, columns: Columns[Tensor], newest: Tensor, may_filter: bool) -> None:
+    def draw(self, logits: Tensor, columns: Columns[Tensor], may_filter: bool) -> None:
         """Filter and sample into `self.drawn` and `newest`: the part of sampling that a CUDA graph can
         capture.
         """
@@ -119,8 +120,17 @@ class Sampler:
         cutoffs = self.kernels.find_cutoffs(logits, slots, self.settings) if may_filter else None
         lengths = columns.sampled_lengths
         self.kernels.sample(
-            logits, slots, lengths, self.settings, self.noise_keys, cutoffs, newest, self.drawn
+            logits, slots, lengths, self.settings, self.noise_keys, cutoffs, self.newest, self.drawn
         )
+
+    def draw_draft(self, logits: Tensor, slots: Tensor, lengths: Tensor) -> Tensor:
+        """Draws a drafter's tokens with the noise of these lengths, and leaves `newest` as it is."""
+        cutoffs = self.kernels.find_cutoffs(logits, slots, self.settings) if self.filtered else None
+        unused = torch.empty_like(self.newest)
+        self.kernels.sample(
+            logits, slots, lengths, self.settings, self.noise_keys, cutoffs, unused, self.drawn
+        )
+        return self.drawn[: len(slots)].clamp(min=0)  # NO_TOKEN is not a valid id
 
     def _penalise_draft_tokens(self, logits: Tensor, plan: StepPlan, columns: Columns[Tensor]) -> None:
         """Apply penalties in a step that verifies draft tokens.
@@ -144,20 +154,28 @@ class Sampler:
         counts = self.token_counts[join.slot].zero_().index_fill_(0, prompt, IN_PROMPT)
         counts.index_add_(0, output, torch.full_like(output, IN_OUTPUT, dtype=torch.int32))
 
-    def add_biases(self, logits: Tensor, slots: list[int], lengths: list[int]) -> None:
-        """Add each row's logit biases in place. `slots` and `lengths` have an entry per row."""
+    def add_biases(self, logits: Tensor, plan: StepPlan, lengths: Tensor) -> None:
+        """Add each sampled row's biases in place. `lengths` is exact, and the plan's may be too high."""
         if not self.biases:
             return
         active = [
             (row, bias)
-            for row, slot in enumerate(slots)
+            for row, slot in enumerate(plan.slots[: plan.num_sampled])
             for bias in self.biases.get(slot, ())
-            if lengths[row] < bias.until_length
+            if plan.lengths[row] < bias.until_length + plan.follows_drafts * _MAX_REJECTED
         ]
         if active:
             indices = np.concatenate([row * self.vocab_size + bias.token_ids for row, bias in active])
-            values = np.concatenate([bias.values for _, bias in active])
-            logits.view(-1).index_add_(0, upload(indices, self.device), upload(values, self.device))
+            values = upload(np.concatenate([bias.values for _, bias in active]), self.device)
+            if plan.follows_drafts:
+                ends = np.repeat(
+                    [(row, bias.until_length) for row, bias in active],
+                    [len(bias.values) for _, bias in active],
+                    axis=0,
+                )
+                rows, limits = upload(ends, self.device).unbind(1)
+                values = values.where(lengths[rows.long()] < limits, 0)
+            logits.view(-1).index_add_(0, upload(indices, self.device), values)
 
 
 def _settings(params: SamplingParams, vocab_size: int) -> list[float]:

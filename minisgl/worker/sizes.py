@@ -8,8 +8,8 @@ from minisgl.core.plan import Capacity
 from minisgl.layers.linear import Linear
 from minisgl.layers.mixers.mixer import Mixer
 from minisgl.layers.weights import Runtime, weight_bytes
-from minisgl.models.decoder import Decoder
-from minisgl.worker.states import block_bytes
+from minisgl.models.decoder import Model
+from minisgl.worker.states import block_bytes, count_all_blocks
 from minisgl_kernels.card import card_of
 
 _MIN_LOGIT_ROWS = 64  # a prompt is scored this many tokens at a time, or one for each slot
@@ -25,7 +25,7 @@ def _layer_bytes(mixer: Mixer[Any]) -> int:
 
 
 def fixed_parts(
-    models: list[Decoder],
+    models: list[Model],
     runtime: Runtime,
     backends: list[list[MixerBackend[Any]]],
     capacity: Capacity,
@@ -48,16 +48,17 @@ def fixed_parts(
         if isinstance(layer, Linear)
     )
     graphs = per_token * max(graph_rows, capacity.max_mixed_step_tokens) + gathered + workspace
-    step_tokens = capacity.max_prefill_tokens + capacity.min_chunk_tokens - 1 + capacity.num_slots
+    # Rolling a state back takes one block more than those that are kept.
+    num_blocks = count_all_blocks(capacity) + bool(capacity.max_draft_tokens)
     return {
         "weights": weight_bytes(model),
         **({"draft": weight_bytes(drafts[0])} if drafts else {}),
         "KV": 0,
-        **({"states": (capacity.num_states + 1) * block_bytes(model.mixers)} if capacity.num_states else {}),
+        **({"states": num_blocks * block_bytes(model.mixers)} if capacity.num_states else {}),
         # Pages, logits, and the penalties' token counts.
         "tables": 4 * len(capacity.windows) * capacity.num_slots * cdiv(context, capacity.page_size)
         + 2 * logits,
-        "activations": per_token * step_tokens + gathered + logprobs,
+        "activations": per_token * capacity.max_step_tokens + gathered + logprobs,
         "graphs": graphs if graph_rows else 0,
         "workspaces": scratch + workspace + (_WORKSPACE_BYTES if on_gpu else 0),
     }

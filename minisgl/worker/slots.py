@@ -1,7 +1,5 @@
 """Per-request state on the device: the page tables (block tables) and each request's last sampled token."""
 
-import copy
-
 import torch
 from msgspec.structs import replace
 
@@ -31,12 +29,6 @@ class SlotTables:
             table.mul_(stride)
         self._rows, self._entries, self._rows_per_table = tables.flatten(0, 1), tables.flatten(), shape[1]
         self.newest = torch.zeros(num_rows, dtype=torch.int32, device=device)
-
-    def for_draft(self) -> "SlotTables":
-        """Return tables for the draft model, which share these page tables but have their own `newest`."""
-        tables = copy.copy(self)
-        tables.newest = torch.zeros_like(self.newest)
-        return tables
 
     def write_pages(self, writes: list[PageWrite]) -> None:
         """Apply a step's page table updates on the device."""

@@ -13,6 +13,7 @@ from minisgl.core.plan import MAX_ROW_SNAPSHOTS, Capacity, StepPlan
 from minisgl.layers.mixers.mixer import CacheBuffer, Mixer
 from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns, StepSize
+from minisgl.worker.speculation.rollback import Rollback
 from minisgl_kernels.recurrent.rows import RecurrentPlan, StateRows
 
 _ALIGNMENT = 256  # bytes, of each buffer in a block
@@ -25,7 +26,7 @@ class StateCache:
 
     def __init__(self, mixers: list[Mixer[Any]], capacity: Capacity, device: torch.device) -> None:
         """Gives each recurrent mixer its view of the blocks. A block is contiguous, so one copy moves it."""
-        shape = capacity.num_states + 1, block_bytes(mixers)
+        shape = count_all_blocks(capacity), block_bytes(mixers)
         self.memory, offset = torch.empty(shape, dtype=torch.uint8, device=device), 0
         for mixer in mixers:
             mixer.state = {}
@@ -37,6 +38,7 @@ class StateCache:
         self.host_blocks = np.full(capacity.num_slots + 1, capacity.num_states, dtype=np.int32)
         self.host_snapshots = np.zeros((capacity.num_slots + 1, MAX_ROW_SNAPSHOTS, 2), dtype=np.int32)
         self.blocks, self.snapshots = upload(self.host_blocks, device), upload(self.host_snapshots, device)
+        self.rollback = Rollback(capacity, self.memory, self.blocks) if capacity.max_draft_tokens else None
 
     def prepare(self, plan: StepPlan) -> None:
         """Makes the plan's copies between blocks, and updates the tables, before its forward pass."""
@@ -59,7 +61,13 @@ class StateCache:
             selected = columns.slots[kept], columns.lengths[kept], columns.starts[edges]
             return StateRows(self.blocks, self.snapshots, *selected) if count else None
 
-        return RecurrentPlan(rows(0, size.decodes), rows(size.decodes, size.prefills))
+        plan = RecurrentPlan(rows(0, size.decodes), rows(size.decodes, size.prefills))
+        return self.rollback.reroute(plan) if self.rollback else plan
+
+
+def count_all_blocks(capacity: Capacity) -> int:
+    """The scheduler's, then one for padding rows, then one for each draft token of a step."""
+    return capacity.num_states + 1 + capacity.max_draft_tokens
 
 
 def block_bytes(mixers: list[Mixer[Any]]) -> int:

@@ -28,7 +28,11 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     yield replace(_step(1, [], plain), awaits_masks=True)
     if capacity.max_draft_tokens:
         one = _step(1, [], elaborate)
-        yield StepPlan([0, 0], [1, 1], [1, 1], [], 2, 2, one.joins, draft_tokens=[NEWEST, 0])
+        drafts = [NEWEST] + [0] * min(2, capacity.max_stream_draft_tokens, capacity.max_seq_len - 1)
+        count = len(drafts)
+        yield StepPlan(
+            [0] * count, [1] * count, [*range(1, count + 1)], [], count, count, one.joins, draft_tokens=drafts
+        )
     longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
     for length in long_prompts.LENGTHS:
         if length <= longest:

@@ -7,10 +7,9 @@ from collections import deque
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from minisgl.checkpoint.loader import untie_if_different
+from minisgl.checkpoint.loader import fit_to_files
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.console import progress
@@ -18,7 +17,6 @@ from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
 from minisgl.distributed.group import Group
 from minisgl.layers.norm import Normed
-from minisgl.worker.drafting import run_draft
 from minisgl.worker.forward_pass import Step
 from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
@@ -28,11 +26,10 @@ from minisgl.worker.pooling.pooler import Pooled, Pooler
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
+from minisgl.worker.speculation.speculator import Speculator
 from minisgl.worker.warm_up import image_plans, warm_up_plans
 
 logger = logging.getLogger(__name__)
-
-_DRAFT_GRAPH_TOKENS = 128  # the draft model usually has only a few tokens to catch up on
 
 
 class _Forwarded(NamedTuple):
@@ -63,7 +60,7 @@ class Worker:
         models = []
         for one in filter(None, (checkpoint, checkpoint.draft)):
             files = None if config.dummy_weight else WeightFiles(one)
-            models.append((untie_if_different(one.spec, files, group) if files else one.spec, files))
+            models.append((fit_to_files(one.spec, files, group) if files else one.spec, files))
         (main, *drafts), self.memory = plan_models(config, group, models)
         runtime, vocab_size = main.runtime, main.spec.output_size
         self.device, self.group = runtime.device, group
@@ -89,10 +86,9 @@ class Worker:
         self.logprobs, self.kernels = OutputLogprobs(), runtime.kernels
         self.pooler = main.spec.pooling and Pooler(main.spec.pooling, checkpoint.folder, self.device)
         self.runner = ModelRunner(main, capacity, tables, self.sampler, self.logits)
-        self.draft = (
-            ModelRunner(drafts[0], capacity, tables.for_draft(), self.sampler, self.logits)
-            if drafts
-            else None
+        draft = drafts[0] if drafts else None
+        self.speculator = (
+            Speculator(self.runner, draft, capacity, group) if capacity.max_draft_tokens else None
         )
         self.in_flight: deque[_Launched] = deque()
         self._awaits_masks = False
@@ -151,14 +147,16 @@ class Worker:
     def _forward(self, plan: StepPlan) -> _Forwarded:
         self.tables.write_pages(plan.page_writes)
         (step, graph), forward_pass, prompt_scores = self.runner.load(plan), self.runner.forward_pass, []
-        if self.draft and plan.draft_steps:
-            run_draft(self.draft, plan, step.device, self.group)
+        if self.speculator:
+            self.speculator.before_forward(plan, step)
         if plan.scored:
             hidden, norm = states = forward_pass.states(step, kept=None)
             prompt_scores = score_prompts(forward_pass, states, plan)
             forward_pass.project(Normed(hidden[step.device.sampled_tokens], norm))
         else:
             self.runner.forward(step, graph)
+        if self.speculator:
+            self.speculator.before_sampling(plan, step)
         self.sampler.admit(plan.joins)
         self.logprobs.admit(plan.joins)
         return _Forwarded(plan, step, graph, prompt_scores)
@@ -175,9 +173,11 @@ class Worker:
         if tops:
             scores = Scores.of(distributions, drawn.clamp(min=0), max(tops.values()))  # NO_TOKEN is no id
         # The copy lands in pinned memory, and is valid once the event has passed.
-        tokens = tokens.to("cpu", non_blocking=True, copy=True)
+        on_host = tokens.to("cpu", non_blocking=True, copy=True)
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(_Launched(tokens, tops, scores, prompt_scores, event, pooled))
+        self.in_flight.append(_Launched(on_host, tops, scores, prompt_scores, event, pooled))
+        if self.speculator:  # after the event, so that the host need not wait for the drafter
+            self.speculator.after_sampling(plan, step, tokens)
 
     def _warm_up(self) -> None:
         """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
@@ -186,18 +186,12 @@ class Worker:
         if plans and self.runner.images:
             plans += image_plans(capacity, self.runner.images.largest_image())
         for plan in progress(plans, "Compiling kernels") if plans else ():
-            if self.draft:
-                self.draft.forward(*self.draft.load(plan))
             self.submit(plan)
             if plan.awaits_masks:
                 self.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(self.sampler.vocab_size)))
         self.runner.capture(capacity, graph_rows)
-        if self.draft:
-            few_tokens = min(capacity.max_mixed_step_tokens, _DRAFT_GRAPH_TOKENS)
-            self.draft.capture(
-                replace(capacity, max_mixed_step_tokens=few_tokens),
-                min(graph_rows, capacity.max_draft_tokens),
-            )
+        if self.speculator:
+            self.speculator.capture(graph_rows)
         if plans:
             self.submit(plans[0])  # the largest must also fit beside the graphs
             gc.collect()  # or all that loading made would set off a slow collection under a request

@@ -11,7 +11,7 @@ import torch
 
 from minisgl import LLM, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint, read_spec
-from minisgl.checkpoint.loader import load_weights, untie_if_different
+from minisgl.checkpoint.loader import fit_to_files, load_weights
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
@@ -96,7 +96,7 @@ def as_on_a_gpu(folder, group, with_files=True):
     config = Config(str(folder), "float32", dry_run=True, gpu_memory_gib=80)
     checkpoint = open_checkpoint(config)
     files = WeightFiles(checkpoint)
-    spec = untie_if_different(checkpoint.spec, files, Group())
+    spec = fit_to_files(checkpoint.spec, files, Group())
     runtime = choose_runtime(config, spec, group, files if with_files else None)
     model = Decoder(spec, dataclasses.replace(runtime, device=torch.device("cpu")))
     if with_files:

@@ -192,11 +192,9 @@ def test_deterministic_mode_gives_the_same_bits_batched_chunked_cached_and_preem
     assert alone == crowded
 
 
-@pytest.mark.parametrize("algorithm", ["ngram", "draft"])
-def test_speculation_is_refused_at_the_start(folder, algorithm):
-    draft = {"speculative_draft_model_path": str(folder)} if algorithm == "draft" else {}
-    with pytest.raises(StartupError, match="--speculative-algorithm can't be used with a hybrid"):
-        LLM(folder, speculative_algorithm=algorithm, **draft)
+def test_a_hybrid_is_refused_as_a_draft_model(folder):
+    with pytest.raises(StartupError, match="can't be a hybrid model"):
+        LLM(folder, speculative_algorithm="draft", speculative_draft_model_path=folder)
 
 
 @pytest.mark.slow

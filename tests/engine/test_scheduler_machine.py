@@ -47,7 +47,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         mixed_chunk=st.integers(1, 24),
         depth=st.integers(1, 3),
         radix=st.sampled_from([True, True, False]),
-        algorithm=st.sampled_from([None, None, "ngram", "draft"]),
+        algorithm=st.sampled_from([None, None, "ngram", "draft", "mtp"]),
+        overlaps=st.sampled_from([True, True, False]),
         windows=st.lists(st.sampled_from([None, None, 2, 3, 7]), min_size=1, max_size=3),
         spare_states=st.sampled_from([0, 0, 1, 2, 5, 20]),
         images=st.builds(
@@ -64,16 +65,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         depth,
         radix,
         algorithm,
+        overlaps,
         windows,
         spare_states,
         images,
     ):
-        algorithm = None if spare_states else algorithm  # a hybrid refuses speculation
-        capacity = Capacity(
-            pool_tokens // page_size, page_size, slots, 0, chunk, min(chunk, mixed_chunk), 6, 0.02
-        )
-        capacity = replace(capacity, windows=(None,) if algorithm == "draft" else tuple(windows))
-        images = None if algorithm == "draft" else images  # the fake draft model is held to the target's KV
+        capacity = Capacity(pool_tokens // page_size, page_size, slots, 0, chunk, min(chunk, mixed_chunk))
+        if algorithm:
+            drafts = {"max_draft_tokens": 6, "max_stream_draft_tokens": 3, "row_cost": 0.02}
+            capacity = replace(
+                capacity, **drafts, overlaps_drafts=overlaps, key_lookahead=int(algorithm == "mtp")
+            )
+        self.drafts = algorithm in ("draft", "mtp")
+        capacity = replace(capacity, windows=(None,) if self.drafts else tuple(windows))
+        images = None if algorithm == "mtp" and depth > 1 else images  # the drafter's KV is checked without
         capacity = replace(capacity, num_states=slots + spare_states if spare_states else 0, images=images)
         self.capacity = replace(capacity, max_seq_len=longest_sequence(capacity, 28))
         config = Config(
@@ -82,7 +87,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             speculative_algorithm=algorithm,
             speculative_draft_model_path="other" if algorithm == "draft" else None,
         )
-        self.engine = Engine(config, FakeDevice(self.capacity), FakeGrammars())
+        self.engine = Engine(config, FakeDevice(self.capacity, self.drafts), FakeGrammars())
         self.engine.depth, self.scheduler = depth, self.engine.scheduler
         self.requests, self.outputs, self.ended = [], {}, set()
 
@@ -138,7 +143,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         for failure in self.engine.crashed():
             assert failure.id not in self.ended
             self.ended.add(failure.id)
-        self.engine.executor = FakeDevice(self.capacity)
+        self.engine.executor = FakeDevice(self.capacity, self.drafts)
 
     @rule()
     def flush_cache(self):

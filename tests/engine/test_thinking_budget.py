@@ -62,8 +62,8 @@ def test_minus_one_is_no_limit_and_less_is_refused(llm):
     ],
 )
 def test_the_model_may_open_the_thought_and_may_close_it_sooner(llm, monkeypatch, words, expected):
-    def say_the_words(logits, slots, lengths):
-        for row, length in enumerate(lengths[: len(slots)]):
+    def say_the_words(logits, plan, lengths):
+        for row, length in enumerate(lengths[: plan.num_sampled].tolist()):
             logits[row, ids[length - 1] if length <= len(ids) else A] += 100
 
     ids = llm.tokenizer.encode(words)

@@ -19,6 +19,7 @@ from tests.servers import ROOT
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 NGRAM = {"speculative_algorithm": "ngram"}
+MTP = {"speculative_algorithm": "mtp"}
 DRAFT = {"speculative_algorithm": "draft", "speculative_draft_model_path": "d"}
 
 
@@ -91,8 +92,23 @@ def test_the_ways_to_name_the_model(line):
             "--generation-config vllm --log-level WARN",
             {"sampling_defaults": "openai", "log_level": "warning"},
         ),
-        ("""--speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""", NGRAM),
-        ("--speculative-config.model d --speculative_config.num_speculative_tokens=3", DRAFT),
+        (
+            """--speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
+            NGRAM | {"speculative_num_steps": 5},
+        ),
+        (
+            "--speculative-config.model d --speculative_config.num_speculative_tokens=3",
+            DRAFT | {"speculative_num_steps": 3},
+        ),
+        (
+            "--speculative-algorithm NEXTN --speculative-num-draft-tokens 3",
+            MTP | {"speculative_num_steps": 2},
+        ),
+        ("--speculative-config.method qwen3_next_mtp", MTP),
+        (
+            "--speculative-algo EAGLE3 --speculative-draft-model-path d",
+            DRAFT | {"speculative_algorithm": "eagle3"},
+        ),
         ("--speculative-algorithm STANDALONE --speculative-draft-model-path d", DRAFT),
         (
             """--rope-scaling '{"rope_type": "yarn", "factor": 4.0}' --hf-overrides '{"a": 1}'""",
@@ -167,8 +183,11 @@ def test_flags_without_effect_share_one_log_line(caplog):
         ("m --allowed-media-domains https://example.com", "^--allowed-media-domains takes hosts"),
         ("m --allowed-local-media-path absent", "is not a folder"),
         ("m --runner pooling --task generate", "doesn't go with"),
-        ("m --speculative-algorithm NEXTN", "can't run MTP"),
-        ("m --speculative-config.method mtp", "^--speculative-config is refused: minisgl can't run MTP"),
+        ("m --speculative-algorithm EAGLE --speculative-draft-model-path d", "go together"),
+        (
+            "m --speculative-config.method medusa",
+            "^--speculative-config takes one of ngram, draft, mtp, eagle3",
+        ),
         ("m -sc.method ngram -sc.quantization fp8", "nothing like its quantization"),
         ("m --config", "--config needs a value"),
         ("m --config absent.yaml", "can't read --config absent.yaml: No such file"),

@@ -137,7 +137,7 @@ def test_no_two_tensors_overlap_and_the_plan_counts_every_byte(folder, layers, f
     for table, own in enumerate(pages):
         tables.write_pages([PageWrite(table, 0, 1, own[1:])])
     positions, written, storages = torch.arange(3 * 4), [], {}
-    for runner in filter(None, (worker.runner, worker.draft)):
+    for runner in filter(None, (worker.runner, worker.speculator and worker.speculator.drafter.runner)):
         for group in runner.setup.kv.groups:
             own, spare = (
                 kv_indices_of(tables.page_tables[group.table], slot, positions, 4).long()

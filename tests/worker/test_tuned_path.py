@@ -33,7 +33,7 @@ def replayed(monkeypatch):
         model_setup, "choose_runtime", lambda *given: dataclasses.replace(place(*given), **tuned)
     )
     monkeypatch.setattr(model_runner, "graph_sizes", lambda capacity, _, mixed: sizes_for(capacity, 4, mixed))
-    monkeypatch.setattr(graphs, "_Capturer", lambda _: lambda launch: launch)
+    monkeypatch.setattr(graphs, "_Capturer", lambda: lambda launch: launch)
     monkeypatch.setattr(
         graphs.StepGraph, "load", lambda graph, plan: steps.append((graph.size, plan)) or load(graph, plan)
     )

@@ -26,3 +26,4 @@ class RecurrentPlan(NamedTuple):
 
     decodes: StateRows | None
     prefills: StateRows | None
+    verified: StateRows | None = None  # the decode rows again, joined by request, in a step with draft tokens

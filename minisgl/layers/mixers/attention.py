@@ -21,9 +21,12 @@ class Attention(Mixer[Attend]):
         eps: float,
         runtime: Runtime,
         norm_offset: float = 0.0,
+        input_size: int | None = None,
     ) -> None:
         super().__init__()
-        self.qkv = FusedLinear(qkv_rows(name, spec, runtime.group), hidden_size, spec.qkv_bias, runtime)
+        self.qkv = FusedLinear(
+            qkv_rows(name, spec, runtime.group), input_size or hidden_size, spec.qkv_bias, runtime
+        )
         self.output = RowParallelLinear(
             f"{name}.o_proj", spec.num_heads * spec.head_dim, hidden_size, spec.output_bias, runtime
         )

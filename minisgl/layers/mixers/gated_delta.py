@@ -79,8 +79,8 @@ class GatedDelta(Mixer[RecurrentPlan]):
         operands = qkvz, ba, self.weights, self.state["conv"], self.state["delta"]
         if view.attend.decodes:
             self.kernels.gated_delta_decode(*operands, view.attend.decodes, mixed)
-        if view.attend.prefills:
-            self.kernels.gated_delta_prefill(*operands, view.attend.prefills, mixed)
+        for rows in filter(None, (view.attend.verified, view.attend.prefills)):
+            self.kernels.gated_delta_prefill(*operands, rows, mixed)
         return self.output(mixed if kept is None else mixed.index_select(0, kept), residual)
 
 

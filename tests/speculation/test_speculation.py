@@ -14,6 +14,7 @@ from minisgl.speculation import ngram
 from minisgl.worker.dry_run import plan_without_loading
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
+from tests.speculation.engines import tune
 
 PROMPTS = random_prompts([30, 40, 7, 33, 20, 12, 5], vocab=4, shared=16)
 # With so few likely tokens, text repeats itself, and n-grams are often right and often wrong.
@@ -58,10 +59,10 @@ def plain(tiny_llama):
         return generate(llm)
 
 
-@pytest.mark.parametrize("pool", [1024, 112])
+@pytest.mark.parametrize(("pool", "overlaps"), [(1024, False), (1024, True), (112, True)])
 @pytest.mark.parametrize("algorithm", ["ngram", "draft"])
-def test_output_equals_plain_decoding(tiny_llama, draft, plain, algorithm, pool):
-    assert_equals_plain(plain, tiny_llama, pool, 1, **flags_for(algorithm, draft))
+def test_output_equals_plain_decoding(tiny_llama, draft, plain, algorithm, pool, overlaps):
+    assert_equals_plain(plain, tiny_llama, pool, 1, overlaps, **flags_for(algorithm, draft))
 
 
 @pytest.mark.slow
@@ -70,11 +71,11 @@ def test_a_draft_beside_two_ranks_equals_plain_decoding(tiny_llama, draft, plain
     assert_equals_plain(plain, tiny_llama, 1024, 2, **flags_for("draft", draft), **shared_card)
 
 
-def assert_equals_plain(plain, folder, pool, ranks, **flags):
+def assert_equals_plain(plain, folder, pool, ranks, overlaps=True, **flags):
     with LLM(
         folder, "float32", num_pages=pool, tp=ranks, max_prefill_length=24, max_running_requests=8, **flags
     ) as llm:
-        llm._engine.speculation.proposer.cost = 0.05  # as if the draft were much the smaller
+        tune(llm, draft_cost=0.05, overlaps_drafts=overlaps)  # as if the draft were much the smaller
         outputs, totals = generate(llm), llm._engine.scheduler.totals
     for output, expected in zip(outputs, plain, strict=True):
         for key in ("text", "token_ids", "finish_reason"):
@@ -125,12 +126,14 @@ def test_ngram_proposes_from_the_longest_and_then_the_latest_match(text, propose
     assert not proposer.indices
 
 
-def test_a_draft_proposes_only_once_it_has_caught_up(tiny_llama):
+def test_the_model_as_its_own_draft_is_always_right_after_chunks_and_a_cache_hit(tiny_llama):
     with LLM(
         tiny_llama, "float32", num_pages=256, max_prefill_length=5, **flags_for("draft", tiny_llama)
     ) as llm:
-        llm._engine.speculation.proposer.cost = 0
-        llm.generate(random_prompts([60]), SamplingParams(max_tokens=60, ignore_eos=True))
+        tune(llm, draft_cost=0)
+        for _ in range(2):
+            (output,) = llm.generate(random_prompts([60]), SamplingParams(max_tokens=60, ignore_eos=True))
+        assert output["cached_tokens"] >= 48
         totals = llm._engine.scheduler.totals
     assert totals.accepted_tokens == totals.proposed_tokens > 15
 

@@ -1,0 +1,1 @@
+"""Drafters that read the model's own hidden states: MTP and EAGLE-3."""
