@@ -287,7 +287,9 @@ class Config:
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s,]+", origin):
                 yield f'--allowed-origins takes ["https://example.com", ...] or "*"; got {origin!r}'
-        if (self.speculative_algorithm in ("draft", "eagle3")) != bool(self.speculative_draft_model_path):
+        if self.speculative_algorithm == "mtp" and self.speculative_draft_model_path:
+            yield "mtp (EAGLE, NEXTN) uses the model's own layer; a separate drafter needs eagle3 or draft"
+        elif (self.speculative_algorithm in ("draft", "eagle3")) != bool(self.speculative_draft_model_path):
             yield "--speculative-algorithm draft or eagle3, and --speculative-draft-model-path, go together"
         if "auto" not in (self.runner, self.task) and (self.runner == "generate") != (
             self.task == "generate"

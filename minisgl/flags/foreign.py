@@ -57,8 +57,8 @@ def _prefill_limit(tokens: int, ours: Settings) -> Settings:
 
 def _draft_limit(tokens: int, ours: Settings) -> Settings:
     """SGLang counts the request's own token too."""
-    most = max(1, tokens - 1)
-    return {"speculative_num_steps": min(most, ours.get("speculative_num_steps") or most)}
+    most = max(0, tokens - 1)
+    return {"speculative_num_steps": min(most, ours.get("speculative_num_steps", most))}
 
 
 def _gpus_from(first: int, ours: Settings) -> Settings:

@@ -126,7 +126,8 @@ def plan_memory(
     mixed_tokens = min(prefill_tokens, _MIXED_TOKENS_GPU if on_gpu else _MIXED_TOKENS_CPU)
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
     draft_tokens = max_draft_tokens(config)
-    stream_draft_tokens = min(config.speculative_num_steps or draft_tokens, _MAX_STREAM_DRAFT_TOKENS)
+    wanted = config.speculative_num_steps
+    stream_draft_tokens = min(draft_tokens if wanted is None else wanted, _MAX_STREAM_DRAFT_TOKENS)
     if block_size := block_bytes(models[0].mixers):
         draft_tokens = min(draft_tokens, _MAX_HYBRID_DRAFT_TOKENS)
         stream_draft_tokens = min(stream_draft_tokens, MAX_ROW_SNAPSHOTS)

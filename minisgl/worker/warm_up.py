@@ -26,7 +26,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     largest = _step(capacity.num_slots - len(counts), counts, elaborate)
     yield replace(largest, scored=[ScoredChunk(largest.num_decodes, [0] * min(counts[0], 256), 2)])
     yield replace(_step(1, [], plain), awaits_masks=True)
-    if capacity.max_draft_tokens:
+    if capacity.max_stream_draft_tokens:
         one = _step(1, [], elaborate)
         drafts = [NEWEST] + [0] * min(2, capacity.max_stream_draft_tokens, capacity.max_seq_len - 1)
         count = len(drafts)

@@ -183,7 +183,7 @@ def test_flags_without_effect_share_one_log_line(caplog):
         ("m --allowed-media-domains https://example.com", "^--allowed-media-domains takes hosts"),
         ("m --allowed-local-media-path absent", "is not a folder"),
         ("m --runner pooling --task generate", "doesn't go with"),
-        ("m --speculative-algorithm EAGLE --speculative-draft-model-path d", "go together"),
+        ("m --speculative-algorithm EAGLE --speculative-draft-model-path d", "uses the model's own layer"),
         (
             "m --speculative-config.method medusa",
             "^--speculative-config takes one of ngram, draft, mtp, eagle3",

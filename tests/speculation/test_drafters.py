@@ -22,9 +22,10 @@ from tests.worker.test_tuned_path import replayed  # noqa: F401
 
 # Two tokens are likely, to the drafter too, so that draft tokens are often accepted and often rejected.
 PARAMS = SamplingParams(1.0, seed=0, max_tokens=14, logit_bias={66: 12, 70: 12})
+CASES, QUICK = [*MTP_FAMILIES, "eagle3"], [("qwen3_5_moe", 112), ("eagle3", 112)]
 
 
-@pytest.fixture(scope="module", params=[*MTP_FAMILIES, "eagle3"])
+@pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     """A model's folder, the flags for its drafter, and the reference."""
     return make_case(request.param, tmp_path_factory.mktemp(request.param))
@@ -73,9 +74,16 @@ def test_the_drafters_logits_equal_the_references(case):
     assert_drafts_like(reference, folder, flags)
 
 
-@pytest.mark.parametrize("pool", [112, pytest.param(1024, marks=pytest.mark.slow)])
-def test_output_equals_plain_decoding(case, pool):
-    folder, flags, _ = case
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [
+        pytest.param(name, pool, marks=() if (name, pool) in QUICK else pytest.mark.slow)
+        for name in CASES
+        for pool in (112, 1024)
+    ],
+)
+def test_output_equals_plain_decoding(tmp_path, name, pool):
+    folder, flags, _ = make_case(name, tmp_path)
     with LLM(folder, "float32", num_pages=1024, max_running_requests=8) as llm:
         plain = generate(llm)
     assert_equals_plain(plain, folder, pool, 1, **flags)

@@ -17,7 +17,9 @@ def test_our_mtp_reference_is_transformers_own(tmp_path, family, monkeypatch):
     from transformers.modeling_layers import MtpModel
 
     folder, reference = write_with_mtp(tmp_path, family)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
     tokens = torch.arange(20, 40)[None]
     with torch.inference_mode():

@@ -157,3 +157,11 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny_llama, tmp_path):
         LLM(tiny_llama, **flags_for("draft", file.parent))
     with pytest.raises(StartupError, match="go together"):
         LLM(tiny_llama, speculative_algorithm="draft")
+
+
+@pytest.mark.parametrize("most", [0, 1, 100])
+def test_the_flags_number_is_the_most(tiny_llama, most):
+    with LLM(tiny_llama, num_pages=256, speculative_algorithm="ngram", speculative_num_steps=most) as llm:
+        tune(llm, row_cost=0)
+        llm.generate([66] * 9, SamplingParams(max_tokens=33, logit_bias={66: 100}))
+        assert llm._engine.scheduler.totals.steps == 1 + 32 / (min(most, 7) + 1)

@@ -6,11 +6,13 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.verification import always_draft
 from minisgl import LLM, SamplingParams
 from minisgl.core import RequestError, StartupError
 from minisgl.core.messages import Chat, Submission
 from minisgl.worker.warm_up import image_plans
-from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint
+from tests.checkpoints import TINY, edit_json, edit_tensors, stacked_experts, write_checkpoint
+from tests.speculation.engines import tune
 from tests.vision.checkpoints import FAMILIES, IMAGE_TOKEN, Reference, picture, user
 from tests.worker.test_tuned_path import replayed  # noqa: F401
 
@@ -86,6 +88,28 @@ def test_speculation_changes_nothing(vision_checkpoint, tmp_path, algorithm):
     with LLM(folder, speculative_algorithm=algorithm, speculative_draft_model_path=draft, **TINY_POOL) as llm:
         assert llm.chat(chat, params)[0]["token_ids"] == expected
         assert llm._engine.scheduler.totals.proposed_tokens
+
+
+@pytest.mark.parametrize(("family", "algorithm"), [("qwen3_5", "mtp"), ("qwen3_vl", "eagle3")])
+def test_a_drafter_on_the_models_states_changes_nothing(vision_checkpoint, tmp_path, family, algorithm):
+    """Dummy weights are the same at each start, and a drafter has them too."""
+    folder, chats = vision_checkpoint(family), [[user(A, QUESTION)], [user(A, C)], [user(A, QUESTION)]]
+    flags = TINY_POOL | {"dummy_weight": True, "max_prefill_length": 13}
+    params = SamplingParams(1.0, seed=0, max_tokens=20, logit_bias={66: 12, 70: 12})
+    with LLM(folder, **flags) as llm:
+        expected = [llm.chat(chat, params)[0]["token_ids"] for chat in chats]
+    if algorithm == "eagle3":
+        text = json.loads((folder / "config.json").read_text())["text_config"]
+        config = {key: text[key] for key in (*TINY, "vocab_size")} | {"num_hidden_layers": 1}
+        config |= {"architectures": ["LlamaForCausalLMEagle3"], "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        flags["speculative_draft_model_path"] = tmp_path
+    with LLM(folder, speculative_algorithm=algorithm, **flags) as llm:
+        always_draft(llm)
+        tune(llm, overlaps_drafts=True)
+        assert [llm.chat(chat, params)[0]["token_ids"] for chat in chats] == expected
+        totals = llm._engine.scheduler.totals
+        assert 0 < totals.accepted_tokens < totals.proposed_tokens and totals.cached_tokens
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4", "smolvlm"])
