@@ -222,6 +222,25 @@ class Config:
     )
     deterministic: bool = _flag(False, bool, "decoding", "give a request the same bits whatever else runs")
 
+    enable_lora: bool = _flag(False, bool, "training", "serve LoRA adapters beside the model")
+    lora_modules: str | tuple[str, ...] | None = _flag(
+        None, tuple, "training", "adapters to load, each as NAME=PATH; implies --enable-lora", "--lora-paths"
+    )
+    max_loras: int = _flag(
+        8, int, "training", "different adapters that run at once", "--max-loras-per-batch", high=256
+    )
+    max_lora_rank: int = _flag(16, int, "training", "the highest rank of an adapter", high=1024)
+    allow_runtime_updates: bool = _flag(
+        False, bool, "training", "open the routes that load adapters and weights, pause and abort"
+    )
+    logprobs_mode: str = _flag(
+        "raw_logprobs",
+        str,
+        "training",
+        "the model's own distribution, or the one that was sampled",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
+
     step_timeout: float = _flag(
         60.0, float, "recovery", "seconds before a step counts as stuck", low=0.1, high=86400
     )
@@ -279,6 +298,8 @@ class Config:
                 field.metadata["flag"].check(flag_name(field.name), value)
         if self.load_format == "dummy":
             object.__setattr__(self, "dummy_weight", True)
+        if self.lora_modules:
+            object.__setattr__(self, "enable_lora", True)
         refuse_flags(list(self._conflicts()))
 
     def _conflicts(self) -> Iterator[str]:
@@ -287,6 +308,10 @@ class Config:
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s,]+", origin):
                 yield f'--allowed-origins takes ["https://example.com", ...] or "*"; got {origin!r}'
+        names = [name for name, _ in self.adapter_paths]
+        for name, path in self.adapter_paths:
+            if not name or not path or names.count(name) > 1 or name in (*self.model_names, self.model_path):
+                yield f"--lora-modules takes NAME=PATH, each with a name of its own; got {name}={path}"
         if self.speculative_algorithm == "mtp" and self.speculative_draft_model_path:
             yield "mtp (EAGLE, NEXTN) uses the model's own layer; a separate drafter needs eagle3 or draft"
         elif (self.speculative_algorithm in ("draft", "eagle3")) != bool(self.speculative_draft_model_path):
@@ -324,6 +349,11 @@ class Config:
         return _several(self.served_model_name) or (self.model_path,)
 
     @property
+    def adapter_paths(self) -> list[tuple[str, str]]:
+        """The name and path of each of --lora-modules."""
+        return [_name_and_path(word) for word in _several(self.lora_modules)]
+
+    @property
     def origins(self) -> list[str]:
         """As browsers send them."""
         return [origin.lower().removesuffix("/") for origin in _several(self.allowed_origins)]
@@ -358,6 +388,14 @@ class Config:
 
 def _several(words: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (words,) if isinstance(words, str) else words or ()
+
+
+def _name_and_path(word: str) -> tuple[str, str]:
+    """From NAME=PATH, from a path that is also the name, or from vLLM's JSON object."""
+    if not word.startswith("{"):
+        return word.split("=", 1)[0], word.split("=", 1)[-1]
+    given = Flag(dict).read("--lora-modules", word)
+    return str(given.get("name", "")), str(given.get("path", ""))
 
 
 def refuse_flags(problems: list[str]) -> None:

@@ -15,10 +15,22 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
+from minisgl.checkpoint.adapter_files import first_adapters, read_adapter
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.generation_config import sampling_overrides
+from minisgl.checkpoint.new_checkpoint import open_new_checkpoint
+from minisgl.checkpoint.tensor_files import NamedTensors, tensors_to_load
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
+from minisgl.core.changes import (
+    Change,
+    LoadAdapter,
+    LoadCheckpoint,
+    LoadTensors,
+    UnloadAdapter,
+    UpdateWeights,
+)
 from minisgl.core.completion import Completion
+from minisgl.core.errors import refused_as_request
 from minisgl.core.inputs import (
     ParamsInput,
     PromptInput,
@@ -53,6 +65,7 @@ from minisgl.worker.selection import make_worker
 _NEVER = 2**31 - 1
 
 Params = ParamsInput | Sequence[ParamsInput] | None
+Lora = str | list[str | None] | None  # an adapter's name, for all prompts or for each
 Conversation = Sequence[dict[str, Any]]
 
 
@@ -75,19 +88,22 @@ class LLM:
         )
         if self.config.dry_run:
             raise StartupError("dry_run is for the command line: minisgl MODEL --dry-run")
-        checkpoint = open_checkpoint(self.config)
+        self._checkpoint = checkpoint = open_checkpoint(self.config)
+        adapters = first_adapters(self.config)
         self.tokenizer = load_tokenizer(checkpoint)
         self._encoder = Encoder(self.tokenizer, self.config, checkpoint)
         self._max_images = self.config.max_images if checkpoint.spec.vision else 0
         self._detokenizer = Detokenizer(self.tokenizer)
         self._stop_ranks: Callable[[], object] = lambda: None
-        if self.config.tensor_parallel_size == 1 and self.config.executor == "local":
+        self._has_ranks = self.config.tensor_parallel_size > 1 or self.config.executor != "local"
+        if not self._has_ranks:
             executor: Executor = make_worker(self.config, checkpoint, Group())
         else:
             executor = ranks = WorkerGroup(self.config, checkpoint)
             self._stop_ranks = weakref.finalize(self, ranks.close)
             ranks.wait_until_ready()
         self._engine: Engine | None = self._new_engine(executor)
+        self._engine.control.start_with(adapters, self._engine.scheduler, executor.apply)
         self._ids = itertools.count()
         self._turn = threading.Lock()
 
@@ -96,11 +112,12 @@ class LLM:
         prompts: PromptInput | Sequence[PromptInput],
         sampling_params: Params = None,
         *,
+        lora: Lora = None,
         use_tqdm: bool | None = None,
     ) -> list[Output]:
         """An output for each prompt, in order; with `n` above 1, a prompt's choices follow one another."""
         several: Any = [prompts] if is_one_prompt(prompts) else prompts
-        return self._run(list(several), sampling_params, "prompt", use_tqdm)
+        return self._run(list(several), sampling_params, "prompt", use_tqdm, lora)
 
     def chat(
         self,
@@ -111,6 +128,7 @@ class LLM:
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         *,
+        lora: Lora = None,
         use_tqdm: bool | None = None,
     ) -> list[Output]:
         """As `generate`, for lists of messages. Messages, images and tools are in OpenAI's format."""
@@ -124,7 +142,7 @@ class LLM:
                 chats.append(self._with_images(Chat(list(messages), chat_template_kwargs or {}, tools=offer)))
             except RequestError as error:
                 raise _refusal(str(error), error.param, index, len(several)) from None
-        return self._run(chats, sampling_params, "messages", use_tqdm)
+        return self._run(chats, sampling_params, "messages", use_tqdm, lora)
 
     def embed(
         self,
@@ -157,6 +175,29 @@ class LLM:
         pooling = PoolingParams(query, None, instruction, None, truncate_prompt_tokens)
         return [score for (score,) in self._pool(documents, pooling, "documents", use_tqdm)]
 
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter, from a folder or a hub id, in place of any other of that name."""
+        with refused_as_request():
+            adapter = read_adapter(os.fspath(path), self.config)
+        self._apply(LoadAdapter(name, adapter, replaces=True))
+
+    def unload_lora(self, name: str) -> None:
+        self._apply(UnloadAdapter(name))
+
+    def update_weights(
+        self, weights: NamedTensors | str | os.PathLike[str], weight_version: str | None = None
+    ) -> None:
+        """Overwrites all weights from a folder, or any from tensors, named as in the checkpoint's files."""
+        source: LoadCheckpoint | LoadTensors
+        if isinstance(weights, str | os.PathLike):
+            with refused_as_request():
+                source = LoadCheckpoint(
+                    open_new_checkpoint(os.fspath(weights), self.config, self._checkpoint)
+                )
+        else:
+            source = tensors_to_load(weights, serialised=self._has_ranks)
+        self._apply(UpdateWeights(source, None if weight_version is None else str(weight_version)))
+
     def close(self) -> None:
         """Free the weights and the KV cache, and end any worker processes."""
         with self._turn:
@@ -173,6 +214,29 @@ class LLM:
 
     def _new_engine(self, executor: Executor) -> Engine:
         return Engine(self.config, executor, Grammars(self._encoder.vocabulary), streams=False)
+
+    @contextmanager
+    def _own_turn(self) -> Iterator[Engine]:
+        with self._turn:
+            if (engine := self._engine) is None:
+                raise EngineError("this LLM is closed")
+            try:
+                yield engine
+            except EngineError:
+                self._engine = None  # a rank has died, and the others would wait for it
+                self._stop_ranks()
+                raise
+            except BaseException:
+                # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
+                self._engine = self._new_engine(engine.executor)
+                self._engine.control = engine.control
+                self._engine.executor.drain()
+                self._detokenizer.streams.clear()
+                raise
+
+    def _apply(self, change: Change) -> None:
+        with self._own_turn() as engine:
+            engine.control.apply(change, engine.scheduler, engine.executor.apply)
 
     def _with_images(self, chat: Chat) -> Chat:
         images = ImageParts(self._max_images)
@@ -192,8 +256,10 @@ class LLM:
             raise EngineError(error)
         return [floats_of(completion.pooled) for completion, _, _ in results]
 
-    def _run(self, prompts: list[Any], params: Params, field: str, use_tqdm: bool | None) -> list[Output]:
-        return [output_of(*result) for result in self._results(prompts, params, field, use_tqdm)]
+    def _run(
+        self, prompts: list[Any], params: Params, field: str, use_tqdm: bool | None, lora: Lora
+    ) -> list[Output]:
+        return [output_of(*result) for result in self._results(prompts, params, field, use_tqdm, lora=lora)]
 
     def _results(
         self,
@@ -202,12 +268,16 @@ class LLM:
         field: str,
         use_tqdm: bool | None,
         pooling: PoolingParams | None = None,
+        lora: Lora = None,
     ) -> list[tuple[Completion, Request, int]]:
         """What each choice has produced, with its request and its prompt's index."""
         if params is None or isinstance(params, SamplingParams | Mapping):
             params = [params or SamplingParams(**sampling_overrides(self.config))] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"{len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
+        adapters = list(lora) if isinstance(lora, list | tuple) else [lora] * len(prompts)
+        if len(adapters) != len(prompts) or not all(isinstance(one, str | None) for one in adapters):
+            raise RequestError("lora takes an adapter's name, or a name or None for each prompt", "lora")
         requests: list[Request] = []
         prompt_indices: dict[int, int] = {}  # by request id
         for index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
@@ -215,27 +285,21 @@ class LLM:
                 checked = read_params(given)
                 ids = list(itertools.islice(self._ids, checked.n))
                 requests += self._encoder.encode(
-                    Submission(read_prompt(prompt), checked, field, ids=ids, pooling=pooling)
+                    Submission(
+                        read_prompt(prompt),
+                        checked,
+                        field,
+                        ids=ids,
+                        pooling=pooling,
+                        adapter=adapters[index] or "",
+                    )
                 )
             except RequestError as error:
                 raise _refusal(str(error), error.param, index, len(prompts)) from None
             prompt_indices |= dict.fromkeys(ids, index)
 
-        with self._turn, _without_full_collections():
-            if self._engine is None:
-                raise EngineError("this LLM is closed")
-            try:
-                result = self._complete(self._engine, requests, use_tqdm)
-            except EngineError:
-                self._engine = None  # a rank has died, and the others would wait for it
-                self._stop_ranks()
-                raise
-            except BaseException:
-                # Ctrl-C can land in the middle of any update, so nothing of the scheduler is trusted.
-                self._engine = self._new_engine(self._engine.executor)
-                self._engine.executor.drain()
-                self._detokenizer.streams.clear()
-                raise
+        with self._own_turn() as engine, _without_full_collections():
+            result = self._complete(engine, requests, use_tqdm)
         if isinstance(result, Rejected):
             if result.transient:
                 raise EngineError(result.message)

@@ -11,6 +11,7 @@ from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
 from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
+from minisgl_kernels.elementwise.activation import activate_and_multiply, invariant_activate_and_multiply
 from minisgl_kernels.elementwise.gelu_gate import gelu_gate
 from minisgl_kernels.elementwise.norm import add_normed, rms_norm
 from minisgl_kernels.elementwise.soft_cap import soft_cap
@@ -19,6 +20,7 @@ from minisgl_kernels.gemm.four_bit import four_bit_linear, invariant_four_bit_li
 from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
+from minisgl_kernels.gemm.lora import add_lora, invariant_add_lora
 from minisgl_kernels.latent.absorbed import KVSplits, absorbed_attention, split_latent_rows
 from minisgl_kernels.latent.expanded import expanded_attention
 from minisgl_kernels.latent.indexer import choose_keys
@@ -46,10 +48,12 @@ class Kernels(NamedTuple):
     add_normed: Callable[..., Tensor]
     gelu_gate: Callable[[Tensor, Tensor], Tensor]
     soft_cap: Callable[[Tensor, float], None]
+    activate_and_multiply: Callable[..., Tensor]
     linear: Gemm
     fp8_linear: Gemm
     four_bit_linear: Gemm
     unfused: Callable[..., Tensor]  # with a `BareGemm` as its first argument, it is a `Gemm`
+    add_lora: Callable[..., None]
 
     route: Callable[..., tuple[Tensor, Tensor]]
     run_experts: Callable[..., None]
@@ -93,10 +97,14 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         add_normed=twin(add_normed),
         gelu_gate=twin(gelu_gate),
         soft_cap=twin(soft_cap),
+        activate_and_multiply=invariant_activate_and_multiply
+        if invariant and not triton
+        else twin(activate_and_multiply),
         linear=twin(invariant_linear if invariant else linear),
         fp8_linear=twin(invariant_fp8_linear if invariant else fp8_linear),
         four_bit_linear=twin(invariant_four_bit_linear if invariant else four_bit_linear),
         unfused=invariant_unfused if invariant else unfused,
+        add_lora=twin(invariant_add_lora) if invariant else twin(add_lora),
         route=experts(route),
         run_experts=experts(invariant_run_experts if invariant else run_experts),
         fused_moe=fused_moe,

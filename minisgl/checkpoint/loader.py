@@ -1,8 +1,10 @@
 """Fills a decoder's parameters, from safetensors files or at random."""
 
+import functools
 import logging
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,22 +69,27 @@ def draft_token_ids(spec: ModelSpec, files: WeightFiles | None) -> torch.Tensor:
 
 def check_weights(model: Model, files: WeightFiles) -> None:
     """Refuse files whose tensors don't fit the model, which may be on the meta device."""
-    used = {HEAD}  # a tied head may be stored all the same
-    for piece in pieces_of(model):
-        for tensor in checked_format(piece, files).stored_tensors(piece):
-            used.add(tensor.name)
-            if tensor.accepts and files.dtype_of(tensor.name) and not tensor.accepts(files.read(tensor.name)):
-                raise StartupError(f"{files.stored_name(tensor.name)} must hold {tensor.described}")
+    unused = check_pieces(pieces_of(model), files)
     if not model.embedding.group.rank:  # only the first rank holds every bias
-        _check_leftovers({files.stored_name(name) for name in used}, files)
+        _check_leftovers(unused, files)
     files.release()
 
 
-def _check_leftovers(used: set[str], files: WeightFiles) -> None:
-    """Refuse an unused tensor of a module that we load. Warn of whole modules that we don't expect."""
-    modules = {name.rpartition(".")[0] for name in used if name.endswith(_WEIGHTS)}
+def check_pieces(pieces: Iterable[Piece], files: WeightFiles) -> list[str]:
+    """Refuse tensors that don't fit these pieces. Returns the other tensors' names, but for needless ones."""
+    used = {files.stored_name(HEAD)}  # a tied head may be stored all the same
+    for piece in pieces:
+        for tensor in checked_format(piece, files).stored_tensors(piece):
+            used.add(files.stored_name(tensor.name))
+            if tensor.accepts and files.dtype_of(tensor.name) and not tensor.accepts(files.read(tensor.name)):
+                raise StartupError(f"{files.stored_name(tensor.name)} must hold {tensor.described}")
     unused = sorted(name for name in files.headers.keys() - used if name.rpartition(".")[2] not in _NEEDLESS)
-    unused = [name for name in unused if not _is_idle_bias(name, files)]
+    return [name for name in unused if not _is_idle_bias(name, files)]
+
+
+def _check_leftovers(unused: list[str], files: WeightFiles) -> None:
+    """Refuse an unused tensor of a module that we load. Warn of whole modules that we don't expect."""
+    modules = {name.rpartition(".")[0] for name in files.headers.keys() - unused if name.endswith(_WEIGHTS)}
     for name in unused:
         if name.rpartition(".")[0] in modules:
             raise StartupError(f"{files.paths[name]} has {name}, but the config's network has no use for it")
@@ -126,17 +133,17 @@ def report_widened(model: Model, runtime: Runtime) -> None:
 
 def load_weights(model: torch.nn.Module, files: WeightFiles) -> None:
     """Copy this rank's shards from the files into the model's weights, in place."""
-
-    def load(piece: Piece, held: WeightFormat[Any], into: Any) -> None:
-        if isinstance(held, Floats):
-            checked_format(piece, files).load_as_floats(piece, files.read, into)
-        else:
-            held.load(piece, files.read, into)
-
     for weight in progress(weights_of(model), "Loading weights"):
-        write_weight(weight, load)
+        write_weight(weight, functools.partial(load_piece, files))
     files.release()
     check_unchanged(files.checkpoint)  # a file may have been overwritten while it was mapped
+
+
+def load_piece(files: WeightFiles, piece: Piece, held: WeightFormat[Any], into: Any) -> None:
+    if isinstance(held, Floats):
+        checked_format(piece, files).load_as_floats(piece, files.read, into)
+    else:
+        held.load(piece, files.read, into)
 
 
 def fill_at_random(model: torch.nn.Module, device: torch.device) -> None:

@@ -17,7 +17,7 @@ from minisgl.checkpoint.folder import (
     read_json,
     read_optional_json,
 )
-from minisgl.config import Config
+from minisgl.config import Config, flag_name
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Count, ModelSpec
@@ -197,9 +197,11 @@ def _scoring(
 
 
 def _refuse_flags(spec: ModelSpec, config: Config) -> None:
-    if config.shell or config.speculative_algorithm:
-        flag = "--shell" if config.shell else "--speculative-algorithm"
-        raise StartupError(f"{flag} needs a model that generates text, and this one gives vectors or scores")
+    for name in ("shell", "speculative_algorithm", "enable_lora"):
+        if getattr(config, name):
+            raise StartupError(
+                f"{flag_name(name)} needs a model that generates text, and this one gives vectors or scores"
+            )
     if not spec.encoder:
         return
     if config.tensor_parallel_size > 1 or config.quantization or config.deterministic:

@@ -22,6 +22,7 @@ class Completion:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     pooled: bytes = b""
+    weight_version: str = "0"  # of the weights that made its last token
 
     @property
     def text(self) -> str:
@@ -38,6 +39,8 @@ class Completion:
         self.finish_reason = output.finish_reason
         self.matched_stop = output.matched_stop
         self.pooled = output.pooled
+        if output.token_ids or output.finish_reason != "abort":
+            self.weight_version = output.weight_version
         if output.reasoning:
             self.reasoning_pieces.append(output.reasoning)
         self.logprobs += output.logprobs or ()

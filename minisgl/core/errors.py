@@ -1,5 +1,7 @@
 """The ways to fail, by whose fault it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -49,3 +51,12 @@ class QueueFullError(Exception):
 def one_line(error: BaseException) -> str:
     """A library's error, shortened to stand inside one of our messages."""
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+@contextmanager
+def refused_as_request(param: str | None = None) -> Iterator[None]:
+    """For files that are read while the engine runs: what would refuse a start now refuses one request."""
+    try:
+        yield
+    except StartupError as error:
+        raise RequestError(str(error).removeprefix("--model-path "), param) from None

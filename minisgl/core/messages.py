@@ -52,6 +52,7 @@ class Submission(Struct, tag=True):
     return_prompt_ids: bool = False
     client: int = 0  # filled in when it is sent; see `Request.client`
     pooling: PoolingParams | None = None  # for a pooling model
+    adapter: str = ""  # a LoRA adapter's name
 
     @property
     def list_field(self) -> str:
@@ -98,6 +99,7 @@ class Request(Struct, tag=True):
     client: int = 0  # for fair queueing: the first id of the HTTP request that it is part of
     pooling: PoolingOptions | None = None  # for a pooling model
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
+    adapter: str = ""  # a LoRA adapter's name, and once the request is queued, its digest
 
 
 class Choices(Struct, tag=True):
@@ -173,6 +175,7 @@ class Failed(Struct, tag=True):
     message: str
     param: str | None = None  # the field at fault, if one is
     is_internal: bool = False
+    transient: bool = False  # as in `Rejected`
 
     @classmethod
     def internally(cls, id: int) -> Self:
@@ -189,6 +192,7 @@ class TokenOutput(Struct, tag=True, gc=False, omit_defaults=True):
     logprobs: list[Logprob] | None = None  # one for each of `token_ids`
     prompt_logprobs: list[Logprob] | None = None  # all of them, with the first output
     pooled: bytes = b""  # a pooling model's vector or score, in float32
+    weight_version: str = "0"
 
 
 class TextOutput(Struct, tag=True, gc=False, omit_defaults=True):
@@ -205,6 +209,7 @@ class TextOutput(Struct, tag=True, gc=False, omit_defaults=True):
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     pooled: bytes = b""
+    weight_version: str = "0"
 
 
 class Ready(Struct, tag=True):
@@ -257,6 +262,7 @@ class Status(Struct, tag=True):
     worker_pids: list[int]
     memory_plan: dict[str, int]  # bytes for each part, on one rank
     chosen_flags: dict[str, str | int] = {}
+    outage: str = ""  # why requests fail until the weights are updated, if they do
 
 
 SchedulerCommand = Request | Abort | FlushCache

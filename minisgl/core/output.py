@@ -20,6 +20,7 @@ class Output(TypedDict):
     finish_reason: FinishReason | None
     prompt_tokens: int
     cached_tokens: int
+    weight_version: str  # of the weights that made its last token
     logprobs: NotRequired[list[TokenLogprob]]
     prompt_logprobs: NotRequired[list[TokenLogprob]]
     reasoning: NotRequired[str]
@@ -35,6 +36,7 @@ def output_of(completion: Completion, request: Request, prompt_index: int) -> Ou
         finish_reason=completion.finish_reason,
         prompt_tokens=completion.num_prompt_tokens,
         cached_tokens=completion.num_cached_tokens,
+        weight_version=completion.weight_version,
     )
     if request.params.logprobs is not None:
         output["logprobs"] = list(map(_token_logprob, completion.logprobs))

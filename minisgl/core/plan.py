@@ -37,6 +37,7 @@ class Capacity(Struct, frozen=True):
     num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
     whole_prompts: bool = False  # no chunks and no cached prefixes; `max_prefill_tokens` holds any prompt
     images: ImageLimits | None = None  # if there is a vision tower
+    max_adapters: int = 0  # different LoRA adapters among the running sequences
 
     @property
     def pool_size(self) -> int:
@@ -70,6 +71,7 @@ class Join(Struct):
     history: list[int]  # prompt and output so far; sent only where a penalty needs them
     pooling: PoolingOptions | None = None
     images: tuple[PromptImage, ...] = ()  # all of the prompt's, cached or not, without their inputs
+    adapter: str = ""  # a LoRA adapter's digest
 
 
 class PageWrite(Struct, array_like=True):

@@ -1,11 +1,12 @@
 """The engine's loop, which `LLM` and the server both drive by calling `Engine.step`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from minisgl.config import Config, overlap_depth
+from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.messages import (
     Failed,
     FlushCache,
@@ -13,10 +14,12 @@ from minisgl.core.messages import (
     Request,
     SchedulerCommand,
     SchedulerEvent,
+    TokenOutput,
     Vocabulary,
 )
 from minisgl.core.plan import Capacity, Masks, StepPlan, StepResult
 from minisgl.engine.constraints import Constraints
+from minisgl.engine.control import Control
 from minisgl.engine.grammars import Grammars
 from minisgl.scheduler.scheduler import Scheduler
 from minisgl.speculation.speculation import Speculation
@@ -40,6 +43,9 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult: ...
 
+    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = ...) -> Applied:
+        """Changes the weights or adapters, with no plan in flight. A long wait calls `while_waiting`."""
+
     def drain(self) -> None:
         """Discard the results that have not been collected."""
 
@@ -60,6 +66,8 @@ class Engine:
         self.constraints = Constraints(self.grammars)
         algorithm = config.speculative_algorithm
         self.speculation = Speculation(algorithm, capacity) if algorithm else None
+        self.control = Control()
+        self.is_held = False  # it plans nothing, but takes requests and finishes the plans in flight
         self.depth = overlap_depth()  # plans that may be in flight
         self.num_steps_done = 0
         self._owes_masks = False  # the newest plan awaits masks that have not been sent
@@ -104,6 +112,7 @@ class Engine:
     def crashed(self) -> list[SchedulerEvent]:
         """Call this when the workers have died. Fails a request that is found to kill them."""
         self._owes_masks = False
+        self.control.crashed()
         failures = self.scheduler.crashed()
         for failure in failures:
             self.constraints.forget(failure.id)
@@ -128,17 +137,28 @@ class Engine:
             self.speculation.learn(self.scheduler.in_flight[0], result)
         events = self.scheduler.commit(result)
         self.num_steps_done += 1
+        if (version := self.control.weight_version) != "0":
+            for event in events:
+                if isinstance(event, TokenOutput):
+                    event.weight_version = version
         if self.constraints:
             self.constraints.advance(events)
         return [*events, *self._send_masks()]
 
     def _add(self, request: Request) -> SchedulerEvent:
-        event = self.constraints.add(request) or self.scheduler.add(request)
+        admitted = self.control.admit(request)
+        event = (
+            admitted
+            if isinstance(admitted, Rejected)
+            else self.constraints.add(admitted) or self.scheduler.add(admitted)
+        )
         if isinstance(event, Rejected):
             self.constraints.forget(request.id)
         return event
 
     def _plan(self) -> StepPlan | None:
+        if self.is_held:
+            return None
         if self.speculation:
             return self.speculation.plan(self.scheduler, masked=self.constraints)
         return self.scheduler.plan()

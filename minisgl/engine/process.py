@@ -3,16 +3,21 @@
 import dataclasses
 import logging
 import time
+from collections import deque
 
+from minisgl.checkpoint.adapter_files import first_adapters
 from minisgl.child import ChildArgs, run_as_child
 from minisgl.config import Config
 from minisgl.console import waiting_for
-from minisgl.core import EngineError, SamplingParams, StartupError
+from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
+from minisgl.core.changes import Applied, ChangeRequest, WorkerChange
 from minisgl.core.messages import (
     Abort,
     Choices,
+    Failed,
     FlushCache,
     Ready,
+    Rejected,
     Request,
     SchedulerCommand,
     SchedulerEvent,
@@ -38,9 +43,9 @@ _PROBE_TOKENS = 4  # in the prompt, and in the output, of the request that tests
 class SchedulerProcess:
     def __init__(self, args: ChildArgs) -> None:
         self.config, self.checkpoint, self.folder = args.config, args.checkpoint, args.socket_folder
-        self.inbox = Inbox(self.folder, "scheduler", list[Choices | Abort | FlushCache])
+        self.inbox = Inbox(self.folder, "scheduler", list[Choices | Abort | FlushCache | ChangeRequest])
         self.detokenizer, self.frontend = Outbox(self.folder, "detokenizer"), Outbox(self.folder, "frontend")
-        launched = time.monotonic()
+        adapters, launched = first_adapters(self.config), time.monotonic()
         self.workers = WorkerGroup(self.config, self.checkpoint, self.folder, self.inbox)
         grammars = Grammars(Inbox(self.folder, "vocabulary", Vocabulary).receive)
         with waiting_for("the detokenizer process to load the tokenizer"):
@@ -52,6 +57,8 @@ class SchedulerProcess:
         self.device = str(self.workers.ready.chosen_flags["device"])
         self.restart_seconds = _SLOWER_START * (time.monotonic() - launched) + self.config.step_timeout
         self.engine = Engine(self.config, self.workers, grammars)
+        self.control, self.changes = self.engine.control, deque[ChangeRequest]()
+        self.control.start_with(adapters, self.engine.scheduler, self.workers.apply)
         self.restarts_in_a_row = 0
         self.status = StatusReport(self.engine.scheduler, self.frontend, log=not self.config.shell)
         self.status.serving(self.workers)
@@ -62,6 +69,8 @@ class SchedulerProcess:
             num_done = self.engine.num_steps_done
             try:
                 self._turn(self.engine)
+                if self.changes and not self.engine.scheduler.in_flight:
+                    self._apply(self.changes[0])
             except EngineError as crash:
                 self._recover(crash)
             if self.engine.num_steps_done > num_done:
@@ -72,6 +81,8 @@ class SchedulerProcess:
         num_done, deadline = engine.num_steps_done, time.monotonic() + self.config.step_timeout
         while True:
             self._read_inbox()
+            if engine is self.engine and self.changes and not engine.scheduler.in_flight:
+                return
             events = engine.step()
             if engine is self.engine:  # and not a probe
                 self.status.launched()
@@ -82,9 +93,31 @@ class SchedulerProcess:
             if time.monotonic() > deadline and not self.workers.wait(0):
                 raise EngineError(f"a step took longer than --step-timeout {self.config.step_timeout:g}")
 
+    def _apply(self, request: ChangeRequest) -> None:
+        """Makes the oldest change, and answers it. Requests are queued and aborted meanwhile."""
+        answer = Answer(request.id)
+        try:
+            self.control.apply(request.change, self.engine.scheduler, self._send_to_workers)
+            answer.value = self.control.weight_version
+        except RequestError as error:
+            answer.refusal = Rejected.of(request.id, error)
+        except EngineError as crash:
+            answer.refusal = Rejected(
+                request.id, f"the change was not made, because {crash}", None, transient=True
+            )
+            raise
+        finally:
+            self.changes.popleft()
+            self.status.changed(self.control.outage)
+            self.frontend.send(answer)
+
+    def _send_to_workers(self, change: WorkerChange) -> Applied:
+        return self.workers.apply(change, while_waiting=self._read_inbox)
+
     def _recover(self, crash: EngineError | StartupError) -> None:
         """Replaces the workers until they pass the probe. Raises EngineError after --max-restarts."""
         culprits = self.engine.crashed()
+        self.status.changed(self.control.outage)
         if culprits:  # the restarts that it took to find one say nothing against the workers
             self.restarts_in_a_row = 0
         while self.restarts_in_a_row < self.config.max_restarts:
@@ -93,6 +126,7 @@ class SchedulerProcess:
             self.status.recovering()
             try:
                 self._replace_workers()
+                self.control.restore(self._send_to_workers)
                 self._probe()
             except (EngineError, StartupError) as error:
                 crash = error
@@ -111,7 +145,8 @@ class SchedulerProcess:
         capacity, deadline = self.engine.scheduler.capacity, time.monotonic() + self.restart_seconds
         config = dataclasses.replace(with_pools_of(capacity, self.config), device=self.device)
         self.workers.close()
-        self.engine.executor = self.workers = WorkerGroup(config, self.checkpoint, self.folder, self.inbox)
+        checkpoint = self.control.checkpoint or self.checkpoint
+        self.engine.executor = self.workers = WorkerGroup(config, checkpoint, self.folder, self.inbox)
         while not self.workers.wait(_POLL_SECONDS):
             self._read_inbox()
             if time.monotonic() > deadline:
@@ -131,8 +166,17 @@ class SchedulerProcess:
         arrived: list[SchedulerCommand] = []
         while len(arrived) < _MESSAGES_PER_STEP and self.inbox.poll():
             for message in self.inbox.receive():
-                arrived += message.requests() if isinstance(message, Choices) else [message]
+                if isinstance(message, ChangeRequest):
+                    self.changes.append(message)
+                else:
+                    arrived += message.requests() if isinstance(message, Choices) else [message]
         self._send(self.engine.accept(arrived))
+        outage, is_waiting = self.control.outage, self.control.is_paused or bool(self.changes)
+        self.engine.is_held = is_waiting or bool(outage)
+        if outage and not is_waiting:
+            ids = [sequence.request.id for sequence in self.engine.scheduler.waiting]
+            self.engine.accept(map(Abort, ids))
+            self._send([Failed(id, outage, transient=True) for id in ids])
         for command in arrived:
             if isinstance(command, FlushCache):
                 self.frontend.send(Answer(command.id))

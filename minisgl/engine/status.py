@@ -36,6 +36,12 @@ class StatusReport:
         self.status.worker_restarts += 1
         self._send()
 
+    def changed(self, outage: str) -> None:
+        if outage:
+            logger.error("Requests fail, because %s", outage)
+        self.status.outage = outage
+        self._send()
+
     def launched(self) -> None:
         """Tells the frontend, which times the queue, of the requests that the newest plans have taken in."""
         if ids := self.scheduler.running.keys() - self.announced:

@@ -2,16 +2,20 @@
 
 import itertools
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
 from minisgl.child import Child, describe, stop_children
 from minisgl.config import Config
 from minisgl.console import waiting_for
+from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Capacity, Marker, Masks, StepPlan, StepResult, WorkersReady
 from minisgl.engine.launch import launch_here, launch_on_ray
 from minisgl.transport import Inbox, Outbox, Watch, make_socket_folder
+
+_POLL_SECONDS = 0.1
 
 
 class WorkerGroup:
@@ -39,7 +43,7 @@ class WorkerGroup:
                 self.children.extend(launch_here(config, checkpoint, folder, lead_groups=not server_folder))
             self._plans = cleanup.enter_context(closing(Outbox(folder, "worker-0")))
             self._results = cleanup.enter_context(
-                closing(Inbox(folder, "results", WorkersReady | StepResult | Marker))
+                closing(Inbox(folder, "results", WorkersReady | StepResult | Marker | Applied))
             )
             self.close = cleanup.pop_all().close
         self._child_of_fd = {child.connection.fileno(): child for child in self.children}
@@ -83,6 +87,13 @@ class WorkerGroup:
         self._num_in_flight -= 1
         self._spins &= self._num_in_flight > 0
         return result
+
+    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+        self._plans.send(change)
+        while not self.wait(_POLL_SECONDS):
+            while_waiting()
+        applied: Applied = self._receive()
+        return applied
 
     def drain(self) -> None:
         # No count of plans in flight could be trusted after a Ctrl-C.

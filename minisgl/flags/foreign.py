@@ -32,8 +32,6 @@ _NO_TEXT = NoEffect("a request's text is never logged")
 _LOG = NoEffect("see --log-level")
 _ONE_MACHINE = "the ranks find each other by themselves"
 _USE_RAY = "for several machines, start one server with --executor ray"
-_NO_LORA = Refusal("minisgl has no LoRA; merge the adapter into the weights")
-_NO_UPDATES = Refusal("minisgl can't update or release its weights while it runs")
 _NO_KV_TRANSFER = Refusal("KV stays in this server's own cache, and is never offloaded or sent")
 _NO_PLUGINS = Refusal("minisgl loads no plugins")
 _NO_CLIENT_CERTIFICATES = "minisgl doesn't check client certificates; let a proxy do that"
@@ -172,10 +170,9 @@ _TABLE: Mapping[str, str | Rule] = {
         '["*"] *', "an allowed origin may send any", "an allowed origin may send any method and header"
     ),
     # Refused
-    "--enable-lora": switch(_NO_LORA),
-    "--lora-modules --lora-paths --max-loras --max-lora-rank": always(_NO_LORA, WORDS),
-    "--allow-runtime-updates --enable-sleep-mode --enable-memory-saver": switch(_NO_UPDATES),
-    "--logprobs-mode": always(Refusal("logprobs are always the model's raw ones; leave it out")),
+    "--enable-sleep-mode --enable-memory-saver": switch(
+        Refusal("minisgl can't release its memory while it runs")
+    ),
     "--kv-transfer-config --disaggregation-mode": always(_NO_KV_TRANSFER),
     "--enable-hierarchical-cache": switch(_NO_KV_TRANSFER),
     "--calculate-kv-scales": switch(Refusal("the FP8 cache's scales can't be calibrated here")),

@@ -94,6 +94,7 @@ class Decoder(Model):
         self.head = StateHead(runtime) if spec.returns_states else LMHead(HEAD, spec, runtime, self.embedding)
         self.activation_bytes += self.per_layer_inputs.activation_bytes if self.per_layer_inputs else 0
         self.taps: dict[int, Tensor] = {}  # where a drafter wants copies of states; see `DrafterSpec.taps`
+        self.runs_all_tokens = False  # through the last layer too, whichever are kept
 
     def forward(
         self,
@@ -111,17 +112,17 @@ class Decoder(Model):
         """
         cos_sins = [rope(rope_positions, images.rope_offsets) for rope in self.ropes]
         token_ids = images.splice(token_ids, embeddings)
-        x, last, final_tap = embeddings, len(self.blocks) - 1, self.taps.get(len(self.blocks))
+        x, final_tap = embeddings, self.taps.get(len(self.blocks))
+        keeps_at = len(self.blocks) - (final_tap is None and not self.runs_all_tokens)
         inputs = self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else ()
         for layer, (block, rope) in enumerate(zip(self.blocks, self.rope_of_layer, strict=True)):
             if layer in self.taps:
                 self.taps[layer][: len(x)] = x
             own = inputs[layer : layer + 1]  # empty in most models
-            x = block(
-                x, cos_sins[rope], views[layer], kept if layer == last and final_tap is None else None, *own
-            )
+            x = block(x, cos_sins[rope], views[layer], kept if layer == keeps_at else None, *own)
             images.add_deepstack(x, layer)
         if final_tap is not None:
             final_tap[: len(x)] = x
-            x = x if kept is None else x.index_select(0, kept)
+        if kept is not None and keeps_at == len(self.blocks):
+            x = x.index_select(0, kept)
         return self.norm(x)

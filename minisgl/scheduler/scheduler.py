@@ -280,6 +280,7 @@ class Scheduler:
             or not quarantine.may_join(sequence, youngest)
             or not self._fits(sequence.num_pages_needed)
             or (sequence.request.images and self.images and self.images.is_full)
+            or (sequence.request.adapter and not self._has_room_for(sequence.request.adapter))
         ):
             return None
         if not (hit := self._match(sequence)).is_ready:
@@ -303,7 +304,9 @@ class Scheduler:
             self.totals.cached_tokens += hit.num_tokens
         history = list(tokens) if request.params.has_penalties else []
         sampling = request.params, request.noise_key, request.stop_ids, len(request.prompt), history
-        plan.joins.append(Join(lease.slot, *sampling, request.pooling, without_pixels(request.images)))
+        plan.joins.append(
+            Join(lease.slot, *sampling, request.pooling, without_pixels(request.images), request.adapter)
+        )
         return lease
 
     def _match(self, sequence: Sequence) -> Hit:
@@ -322,6 +325,10 @@ class Scheduler:
             for lease in self._prefilling
         )
         return num_pages + promised <= self.cache.pool.num_available
+
+    def _has_room_for(self, adapter: str) -> bool:
+        others = {lease.sequence.request.adapter for lease in self.running.values()} - {"", adapter}
+        return len(others) < self.capacity.max_adapters
 
     # Pages and slots
 

@@ -16,7 +16,8 @@ class Sequence:
         self.request = request
         self.tokens = request.prompt  # and then the output. Choices share the list until they first run
         # What the prefix cache knows it by. Mostly `keys` is that same list.
-        self.salt, self.keys, self._lookahead = request.cache_salt, _cache_keys(request), key_lookahead
+        self.salt = f"{request.adapter} {request.cache_salt}"
+        self.keys, self._lookahead = _cache_keys(request), key_lookahead
         if key_lookahead:  # each position has the next token as its key, and the last one has none yet
             self.salt, self.keys = f"{self.keys[0]} {self.salt}", [*self.keys[1:], 0]
         most = request.params.max_tokens

@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from minisgl.core import EngineError, RequestError
 from minisgl.core.errors import QueueFullError
-from minisgl.server import operations_api
+from minisgl.server import operations_api, updates_api
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.api_key import RequireKey
 from minisgl.server.http.body_budget import BodyBudget
@@ -33,6 +33,7 @@ def create_app(client: EngineClient) -> FastAPI:
         pooling_api,
         tokenizer_api,
         operations_api,
+        updates_api,
         chat_page,
     ):
         app.include_router(api.routes(client))

@@ -13,6 +13,7 @@ from minisgl.server.protocols.openai.tokenizer_api import DetokenizeBody, Tokeni
 from minisgl.server.protocols.pooling.api import EmbeddingsBody, RerankBody, ScoreBody
 from minisgl.server.protocols.responses.api import ResponsesBody
 from minisgl.server.protocols.sglang.api import GenerateBody
+from minisgl.server.updates_api import ROUTES as UPDATE_ROUTES
 
 _STREAMED = MappingProxyType(
     {
@@ -32,6 +33,7 @@ _BODIES = MappingProxyType(
         "/v1/embeddings": EmbeddingsBody,
         **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
         **dict.fromkeys(("/score", "/v1/score"), ScoreBody),
+        **{path: body for path, (body, _) in UPDATE_ROUTES.items()},
     }
 )
 

@@ -83,7 +83,7 @@ class _TextStream:
             self.parser.part(output)
         if self.echo:
             output.text, self.echo = self.echo + output.text, ""
-        output.pooled = event.pooled
+        output.pooled, output.weight_version = event.pooled, event.weight_version
         if event.logprobs:
             output.logprobs = self._with_bytes(event.logprobs[: len(output.token_ids)])
             for entry in output.logprobs:

@@ -114,6 +114,7 @@ class Encoder:
                 budget,
                 submission.client,
                 images=images,
+                adapter=submission.adapter,
             )
             for choice, request_id in enumerate(submission.ids)
         ]

@@ -60,12 +60,21 @@ class ImageRunner:
         self, vision: VisionSpec, runtime: Runtime, files: WeightFiles | None, capacity: Capacity
     ) -> None:
         self.vision, self.device, self.dtype = vision, runtime.device, runtime.dtype
-        self.tower = build_tower(vision, runtime.dtype, runtime.device)
-        load_module(self.tower, files, runtime)
+        self.runtime = runtime
+        self.load_tower(files)
         self.bidirectional = bool(capacity.images and capacity.images.bidirectional)
         self.encoded: dict[bytes, Tensor] = {}  # by digest
         self.positions = _Positions(capacity, runtime.device) if vision.rope_axes else None
         self.of_text = ImageInputs(self.positions.offsets if self.positions else None)
+
+    def check_tower(self, files: WeightFiles) -> None:
+        check_module(build_tower(self.vision, self.dtype, torch.device("meta")), files)
+
+    def load_tower(self, files: WeightFiles | None) -> None:
+        """It is built anew, since loading may repack its layers, and no CUDA graph holds it."""
+        vars(self).pop("tower", None)  # there may be no room for two
+        self.tower = build_tower(self.vision, self.dtype, self.device)
+        load_module(self.tower, files, self.runtime)
 
     def prepare(self, plan: StepPlan) -> ImageInputs:
         """Encodes the step's new images, and returns what the decoder needs of all of them."""

@@ -3,6 +3,7 @@
 The plan is computed from a model on the meta device, before anything is allocated. There is no profiling run.
 """
 
+import dataclasses
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from minisgl.kvcache.groups import longest_sequence, pages_for
 from minisgl.layers.weights import Runtime, pieces_of
 from minisgl.models.decoder import Model
 from minisgl.worker.kv_layout import KVLayout
+from minisgl.worker.lora.adapters import Adapters
 from minisgl.worker.sizes import fixed_parts
 from minisgl.worker.states import block_bytes, count_blocks, slots_for
 
@@ -145,10 +147,14 @@ def plan_memory(
         draft_tokens,
         stream_draft_tokens,
         windows=windows,
+        max_adapters=config.max_loras * config.enable_lora,
     )
     if images:  # a CPU takes seconds for one, so it encodes no more in a step
         capacity = replace(capacity, images=images.limits(mixed_tokens if on_gpu else 0))
-    for_images = images.parts(capacity) if images else {}
+    optional = images.parts(capacity) if images else {}
+    if config.enable_lora:
+        on_meta = dataclasses.replace(runtime, device=torch.device("meta"))
+        optional["adapters"] = Adapters(models[0], on_meta, config, capacity).nbytes
     # Size the page tables for the longest sequence that would fit if all memory were KV cache.
     capacity = replace(capacity, max_seq_len=longest_sequence(capacity, context))
     if block_size:
@@ -157,7 +163,7 @@ def plan_memory(
             fewer = replace(capacity, num_slots=count)
             fixed = (
                 fixed_parts(models, runtime, backends, fewer, min(graph_rows, count + draft_tokens))
-                | for_images
+                | optional
             )
             return _room_for_states(config, budget, sum(fixed.values()), token_bytes)
 
@@ -166,7 +172,7 @@ def plan_memory(
         )
         capacity = replace(capacity, num_states=states, num_slots=min(slots, slots_for(states)))
         graph_rows = min(graph_rows, capacity.num_slots + draft_tokens)
-    parts = fixed_parts(models, runtime, backends, capacity, graph_rows) | for_images
+    parts = fixed_parts(models, runtime, backends, capacity, graph_rows) | optional
     fixed_bytes = sum(parts.values())
 
     # One extra page is allocated beyond `num_pages`, for the rows that pad a CUDA graph.

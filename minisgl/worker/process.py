@@ -11,6 +11,7 @@ import time
 import torch
 
 from minisgl.child import ChildArgs, run_as_child
+from minisgl.core.changes import WorkerChange
 from minisgl.core.plan import Marker, Masks, StepPlan, WorkersReady
 from minisgl.distributed.collectives import PeerError
 from minisgl.distributed.group import Group
@@ -51,7 +52,7 @@ def run_rank(args: ChildArgs, place: str | Network, rendezvous: str | TcpRendezv
 def _serve(args: ChildArgs, group: Group, place: str | Network) -> None:
     worker = make_worker(args.config, args.checkpoint, group)
     leads = worker.group.rank == 0
-    inbox = Inbox(place, f"worker-{worker.group.rank}", StepPlan | Masks | Marker)
+    inbox = Inbox(place, f"worker-{worker.group.rank}", StepPlan | Masks | Marker | WorkerChange)
     others = [Outbox(place, f"worker-{rank}") for rank in range(1, worker.group.size) if leads]
     report = Outbox(place, "results").send if leads else lambda _: None
     gc.freeze()  # a garbage collection that walked all of torch's objects would stall a step
@@ -69,8 +70,10 @@ def _serve(args: ChildArgs, group: Group, place: str | Network) -> None:
                 report(message)
             elif isinstance(message, Masks):
                 worker.submit_masks(message)
-            else:
+            elif isinstance(message, StepPlan):
                 worker.submit(message)
+            else:
+                report(worker.apply(message))
 
 
 if __name__ == "__main__":

@@ -123,6 +123,17 @@ class Sampler:
             logits, slots, lengths, self.settings, self.noise_keys, cutoffs, self.newest, self.drawn
         )
 
+    def distributions(self, logits: Tensor, slots: Tensor) -> Tensor:
+        """The logprobs that `sample` has just drawn these rows from. A greedy row's are at temperature 1."""
+        inverse_temperature = self.settings[slots, Setting.INVERSE_TEMPERATURE, None]
+        scores = (logits - logits.amax(1, keepdim=True)) * inverse_temperature.where(
+            inverse_temperature > 0, 1
+        )
+        if self.filtered:
+            cutoffs = self.kernels.find_cutoffs(logits, slots, self.settings)[:, None]
+            scores.masked_fill_((logits < cutoffs) & (inverse_temperature > 0), -torch.inf)
+        return self.kernels.log_softmax(scores)
+
     def draw_draft(self, logits: Tensor, slots: Tensor, lengths: Tensor) -> Tensor:
         """Draws a drafter's tokens with the noise of these lengths, and leaves `newest` as it is."""
         cutoffs = self.kernels.find_cutoffs(logits, slots, self.settings) if self.filtered else None

@@ -4,6 +4,7 @@ import gc
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from minisgl.checkpoint.loader import fit_to_files
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.console import progress
+from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
 from minisgl.distributed.group import Group
@@ -20,6 +22,7 @@ from minisgl.layers.norm import Normed
 from minisgl.worker.forward_pass import Step
 from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
+from minisgl.worker.lora.adapters import Adapters
 from minisgl.worker.model_runner import ModelRunner
 from minisgl.worker.model_setup import plan_models
 from minisgl.worker.pooling.pooler import Pooled, Pooler
@@ -27,6 +30,7 @@ from minisgl.worker.sampler import Sampler
 from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.speculation.speculator import Speculator
+from minisgl.worker.updates.updater import Updater
 from minisgl.worker.warm_up import image_plans, warm_up_plans
 
 logger = logging.getLogger(__name__)
@@ -59,7 +63,7 @@ class Worker:
     def __init__(self, config: Config, checkpoint: Checkpoint, group: Group) -> None:
         models = []
         for one in filter(None, (checkpoint, checkpoint.draft)):
-            files = None if config.dummy_weight else WeightFiles(one)
+            files = WeightFiles(one) if one.weight_files else None
             models.append((fit_to_files(one.spec, files, group) if files else one.spec, files))
         (main, *drafts), self.memory = plan_models(config, group, models)
         runtime, vocab_size = main.runtime, main.spec.output_size
@@ -84,12 +88,18 @@ class Worker:
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
         self.sampler = Sampler(tables.newest, vocab_size, rows, runtime.kernels)
         self.logprobs, self.kernels = OutputLogprobs(), runtime.kernels
+        self._scores_as_sampled = config.logprobs_mode == "processed_logprobs"
         self.pooler = main.spec.pooling and Pooler(main.spec.pooling, checkpoint.folder, self.device)
         self.runner = ModelRunner(main, capacity, tables, self.sampler, self.logits)
         draft = drafts[0] if drafts else None
         self.speculator = (
             Speculator(self.runner, draft, capacity, group) if capacity.max_draft_tokens else None
         )
+        self.adapters = Adapters(self.runner.model, runtime, config, capacity) if config.enable_lora else None
+        runners = [self.runner]
+        if config.speculative_algorithm == "mtp" and self.speculator and self.speculator.drafter:
+            runners.append(self.speculator.drafter.runner)
+        self.updater = Updater(runners, checkpoint, self.adapters, config.step_timeout)
         self.in_flight: deque[_Launched] = deque()
         self._awaits_masks = False
         self._warm_up()
@@ -108,6 +118,11 @@ class Worker:
         self._awaits_masks = False
         with self._on_our_gpu():
             self._sample(self._forwarded, masks)
+
+    @torch.inference_mode()
+    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+        with self._on_our_gpu():
+            return self.updater.apply(change)
 
     def is_busy(self) -> bool:
         """Whether a GPU has a step under way."""
@@ -146,6 +161,8 @@ class Worker:
 
     def _forward(self, plan: StepPlan) -> _Forwarded:
         self.tables.write_pages(plan.page_writes)
+        if self.adapters:
+            self.adapters.prepare(plan)
         (step, graph), forward_pass, prompt_scores = self.runner.load(plan), self.runner.forward_pass, []
         if self.speculator:
             self.speculator.before_forward(plan, step)
@@ -166,11 +183,15 @@ class Worker:
         count, scores = plan.num_sampled, None
         tokens = drawn = self.sampler.drawn[:count]
         pooled = self.pooler.of_decoder(self.logits, plan) if self.pooler else None
-        if tops := self.logprobs.wanted(plan.slots[:count]):
+        if (tops := self.logprobs.wanted(plan.slots[:count])) and not self._scores_as_sampled:
             distributions = self.kernels.log_softmax(self.logits[:count])  # before the sampler changes them
         if count:
             tokens = self.sampler.sample(self.logits, plan, step.device, masks, graph.draw if graph else None)
         if tops:
+            if self._scores_as_sampled:
+                distributions = self.sampler.distributions(
+                    self.logits[:count], step.device.sampled_slots[:count]
+                )
             scores = Scores.of(distributions, drawn.clamp(min=0), max(tops.values()))  # NO_TOKEN is no id
         # The copy lands in pinned memory, and is valid once the event has passed.
         on_host = tokens.to("cpu", non_blocking=True, copy=True)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from minisgl.core.messages import Failed, Started
+from minisgl.server.updates_api import ROUTES as UPDATE_ROUTES
 from tests.server.calls import COMPLETIONS, ENDLESS, metrics, open_request, post, refusal
 from tests.server.engine_client.test_engine_seam import run, status, text
 from tests.servers import ROOT, wait_until
@@ -169,3 +170,9 @@ def test_flush_cache_forgets_prefixes(server, method):
     assert [cached_tokens(server, salt) for _ in range(2)] == [0, 64]
     assert server.http.request(method, "/flush_cache").json() == {"status": "ok"}
     assert [cached_tokens(server, salt) for _ in range(2)] == [0, 64]
+
+
+@pytest.mark.parametrize("path", UPDATE_ROUTES)
+def test_routes_that_change_the_model_are_closed_by_default(server, path):
+    reply = server.http.post(path, json={})
+    assert reply.status_code == 403 and "--allow-runtime-updates" in reply.json()["message"]

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from minisgl.config import Config
 from minisgl.core import EngineError, RequestError
+from minisgl.core.changes import Change, ChangeRequest
 from minisgl.core.errors import InternalError, QueueFullError
 from minisgl.core.messages import (
     Abort,
@@ -46,7 +47,8 @@ class EngineClient:
     """Admits requests within the queue's limits, and routes the engine's events back to them."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, socket_folder: str) -> None:
-        self.config = config
+        self.config, self.checkpoint = config, checkpoint
+        self.adapters = dict(config.adapter_paths)  # each loaded adapter's path, by its name
         self.model_name = config.model_names[0]
         self.sampling_defaults: dict[str, Any] = checkpoint.sampling_defaults
         self.pooling = checkpoint.spec.pooling
@@ -78,6 +80,8 @@ class EngineClient:
             raise EngineError("the model is loading")
         if self.status and self.status.recovering:
             raise EngineError("the workers are being restarted")
+        if self.status and self.status.outage:
+            raise EngineError(self.status.outage)
         self._watchdog.check_health()
 
     async def ready(self) -> None:
@@ -87,12 +91,16 @@ class EngineClient:
             raise EngineError(self._stop_reason)
 
     @asynccontextmanager
-    async def generate(self, submissions: list[Submission]) -> AsyncIterator[Generation]:
+    async def generate(
+        self, submissions: list[Submission], names: Collection[str] = ()
+    ) -> AsyncIterator[Generation]:
         """Submit one request's prompts, and yield its `Generation` once all of them are admitted.
 
-        Leaving the block aborts whatever still runs. Raises RequestError, QueueFullError or EngineError.
+        Leaving the block aborts whatever still runs, and so does `abort` with one of `names`.
+        Raises RequestError, QueueFullError or EngineError.
         """
         with self._place_in_queue(submissions) as generation:
+            generation.names = names
             await self.ready()
             n, context = submissions[0].params.n, self.max_seq_len  # all prompts have the same n
             bound = functools.partial(generation.bounded, context=context)
@@ -127,6 +135,21 @@ class EngineClient:
         """Empty the prefix cache, and wait until the scheduler has done so."""
         id, self._next_id = self._next_id, self._next_id + 1
         await self._answer(id, "scheduler", lambda: self._scheduler.send([FlushCache(id)]))
+
+    async def apply(self, change: Change) -> str:
+        """Has the engine make a change, however long that takes. Returns the weights' version after it."""
+        id, self._next_id = self._next_id, self._next_id + 1
+        send = functools.partial(self._scheduler.send, [ChangeRequest(id, change)])
+        return str(await self._answer(id, "scheduler", send, seconds=None))
+
+    def abort(self, name: str | None) -> int:
+        """Ends the requests of this name, or all, with what they have so far. Returns their number."""
+        found = [one for one in self._open if name is None or name in one.names]
+        for generation in found:
+            generation.is_aborted = True  # the sequences that are not queued yet follow once they are
+            choices = zip(generation.ids, generation.completions, strict=True)
+            self._abort(id for id, choice in choices if choice.num_prompt_tokens)
+        return len(found)
 
     async def receive_forever(self) -> None:
         """Dispatch the messages from the other processes: outputs, status, heartbeats and answers."""
@@ -189,15 +212,17 @@ class EngineClient:
         self._scheduler.close()
         self._tokenizers.close()
 
-    async def _answer(self, id: int, role: str, send: Callable[[], None]) -> Any:
+    async def _answer(
+        self, id: int, role: str, send: Callable[[], None], seconds: float | None = _ANSWER_SECONDS
+    ) -> Any:
         """Sends a message to another process, and waits for the `Answer` with this id."""
         await self.ready()
         self._asked[id] = asyncio.Queue()
         try:
             send()
-            answer = await asyncio.wait_for(self._asked[id].get(), _ANSWER_SECONDS)
+            answer = await asyncio.wait_for(self._asked[id].get(), seconds)
         except TimeoutError:
-            raise EngineError(f"the {role} did not answer within {_ANSWER_SECONDS} s") from None
+            raise EngineError(f"the {role} did not answer within {seconds} s") from None
         finally:
             del self._asked[id]
         if answer is None:
@@ -205,7 +230,7 @@ class EngineClient:
         if answer.has_failed:
             raise InternalError
         if answer.refusal:
-            raise answer.refusal.error()
+            raise EngineError(answer.refusal.message) if answer.refusal.transient else answer.refusal.error()
         return answer.value
 
     @contextmanager
@@ -264,6 +289,7 @@ class EngineClient:
             if generation := self._tracked.get(event.id):
                 if isinstance(event, Queued):
                     self._count_tokens(event, generation)
+                    orphans += [event.id] if generation.is_aborted else []
                 else:
                     self._waiting_tokens.remove(event.id)
                 generation.deliver(event)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 
 from minisgl.core import EngineError, RequestError, SamplingParams
 from minisgl.core.completion import Completion
@@ -31,6 +31,8 @@ class Generation:
         self.completions = [Completion() for _ in ids]
         self.first_choices = self.completions[:: params.n]  # one for each prompt
         self.error: RequestError | EngineError | QueueFullError | None = None
+        self.names: Collection[str] = ()  # by which it can be aborted
+        self.is_aborted = False
         self.opened_at = time.monotonic()
         self.started_at: float | None = None  # when its first sequence left the scheduler's queue
         self.first_output_at: float | None = None
@@ -80,6 +82,8 @@ class Generation:
             self._admit(event)
         elif isinstance(event, Rejected):
             self.fail(EngineError(event.message) if event.transient else event.error())
+        elif event.transient:
+            self.fail(EngineError(event.message))
         elif event.param:
             self.fail(RequestError(event.message, event.param))
         else:

@@ -67,6 +67,12 @@ def json_route(prepare: Callable[[Any], Response]) -> Callable[[Request], Awaita
     return route
 
 
+async def read_json(request: Request) -> Any:
+    """For a route that has to await its work. An empty body counts as {}."""
+    raw = await _read(request, request.scope["reservation"])
+    return (await asyncio.to_thread(_load, raw, _YIELDING_HOOKS))[0] if raw else {}
+
+
 def parse(
     fields: Any, body_type: type[Body], unsupported: Unsupported, as_text: Collection[str] = ()
 ) -> Body:

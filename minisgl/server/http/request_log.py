@@ -48,6 +48,7 @@ class _Exchange:
         self._scope, self._receive, self._send = scope, receive, send
         given = dict(scope["headers"]).get(_ID_HEADER, b"")
         self._id = given.decode() if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+        scope["request_id"] = self._id
         self._arrived_at = time.monotonic()
         self._status = 0
         self._is_answered = self._has_left = False

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from minisgl.checkpoint.plain_modules import check_module, load_module, module_b
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
+from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.model_spec import Checkpoint, ModelSpec
 from minisgl.core.plan import Capacity, Masks, StepPlan, StepResult
 from minisgl.core.pooling import PoolingOptions
@@ -105,6 +106,9 @@ class EncoderWorker:
 
     def submit_masks(self, masks: Masks) -> None:
         raise AssertionError("an encoder samples nothing")
+
+    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+        return Applied("an encoder can't be changed while it runs")
 
     def is_busy(self) -> bool:
         return bool(self.in_flight)

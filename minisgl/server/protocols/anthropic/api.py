@@ -17,6 +17,7 @@ from minisgl.server.http.bodies import json_route, parse, without_nulls
 from minisgl.server.protocols.anthropic.format import AnthropicFormat
 from minisgl.server.protocols.anthropic.input import Turn, chat_messages, clear_thinking
 from minisgl.server.protocols.anthropic.tools import ToolChoice, Toolset
+from minisgl.server.protocols.common.adapters import chosen_adapter, with_adapter
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.images import refuse_processor_settings
 from minisgl.server.protocols.common.left_out import left_out_logger
@@ -175,8 +176,13 @@ def routes(client: EngineClient) -> APIRouter:
     def messages(fields: Any) -> Response:
         body = parse_body(fields)
         refuse_processor_settings(fields, client.max_images)
-        wire = AnthropicFormat(model_name, bool(body.thinking and body.thinking.display == "omitted"))
-        return NamedEventReply(client, [submission_of(body, client.sampling_defaults)], wire, body.stream)
+        adapter = chosen_adapter(client, fields)
+        wire = AnthropicFormat(
+            adapter or model_name, bool(body.thinking and body.thinking.display == "omitted")
+        )
+        return NamedEventReply(
+            client, with_adapter([submission_of(body, client.sampling_defaults)], adapter), wire, body.stream
+        )
 
     @router.post("/count_tokens")
     @json_route

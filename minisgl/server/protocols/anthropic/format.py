@@ -30,7 +30,7 @@ class AnthropicFormat:
             "role": "assistant",
             "model": model_name,
         }
-        self.omit_thinking = omit_thinking
+        self.ids, self.omit_thinking = [self.head["id"]], omit_thinking
         self.stream = BlockStream()
 
     def whole(self, choices: list[Completion]) -> Any:

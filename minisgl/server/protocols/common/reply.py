@@ -44,6 +44,10 @@ class WireFormat(Protocol):
     those with many logprobs can be formatted in a thread.
     """
 
+    @property
+    def ids(self) -> Iterable[str]:
+        """What the client knows the reply by."""
+
     def whole(self, choices: list[Completion]) -> Any: ...
 
     def opening(self, choices: list[Completion]) -> Iterable[Event]: ...
@@ -112,14 +116,20 @@ class Reply(WhileConnected):
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["reservation"].grow(min(copied_bytes(self.submissions), MAX_COPIED_BYTES))  # more gets a 400
         submissions = [await with_images_fetched(one, self.client.config, scope) for one in self.submissions]
-        async with self.client.generate(submissions) as generation:
+        async with self.client.generate(
+            submissions, {scope.get("request_id", ""), *self.wire.ids}
+        ) as generation:
             scope["generation"] = generation  # for the request's log line
             if self.stream:
                 await self._send_stream(generation, send)
             else:
                 await generation.finished()
+                self._check_ending(generation)
                 body = msgspec.json.encode(await self._whole(generation.completions))
                 await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _check_ending(self, generation: Generation) -> None:
+        """Raises if the protocol has no way to say how the generation has ended."""
 
     async def _whole(self, choices: list[Completion]) -> Any:
         if _is_slow_to_format(choices):
@@ -153,6 +163,7 @@ class Reply(WhileConnected):
                 for index, output in updates:
                     await write(self.wire.update(choices, index, output), _is_slow_to_format([output]))
                 await flush()
+            self._check_ending(generation)
             await write(self._last_events(choices, None), _is_slow_to_format(choices))
         except Exception as error:
             if not isinstance(error, EngineError | RequestError):
@@ -175,6 +186,10 @@ class NamedEventReply(Reply):
     """A reply whose SSE events are named after their type, and whose stream has no [DONE]."""
 
     wire: NamedEventFormat
+
+    def _check_ending(self, generation: Generation) -> None:
+        if generation.completions[0].finish_reason == "abort":
+            raise RequestError("the request was aborted on the server")
 
     def _last_events(self, choices: list[Completion], error: Exception | None) -> Iterable[Event]:
         return self.wire.failure(choices, error) if error else self.wire.closing(choices)

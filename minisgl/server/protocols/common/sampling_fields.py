@@ -39,7 +39,6 @@ UNSUPPORTED_SAMPLING = MappingProxyType(
         "custom_logit_processor": ("",),
         "custom_params": ({},),
         "ebnf": ("",),
-        "lora_path": ("", []),
         "return_cached_tokens_details": (False,),
         "return_hidden_states": (False,),
         "return_input_ids_in_sglext": (False,),

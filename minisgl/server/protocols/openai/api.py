@@ -15,6 +15,7 @@ from minisgl.media.limits import MAX_IMAGE_BYTES
 from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse, without_nulls
+from minisgl.server.protocols.common.adapters import chosen_adapter, with_adapter
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
 from minisgl.server.protocols.common.images import refuse_processor_settings
@@ -198,21 +199,24 @@ class CompletionBody(_Body, kw_only=True):
 def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1")
     model_name = client.model_name
-    started = int(time.time())
+    started, has_version = int(time.time()), client.config.allow_runtime_updates
 
     @router.post("/chat/completions")
     @json_route
     def chat_completions(fields: Any) -> Response:
         body = parse(with_our_names(fields), ChatBody, _NOT_IN_CHAT)
         refuse_processor_settings(fields, client.max_images)
-        asked = body.asked(model_name)
+        asked = body.asked((adapter := chosen_adapter(client, fields)) or model_name)
         defaults = {"max_tokens": None, "thinking_token_budget": body.thinking_budget()}
         chat = body.chat(client.max_images)
         submissions = body.submissions(chat, "messages", client.sampling_defaults | defaults, asked)
         wire = ChatFormat(
-            asked, custom_names(body.tools), body.include_reasoning and not body.reasoning.exclude
+            asked,
+            custom_names(body.tools),
+            body.include_reasoning and not body.reasoning.exclude,
+            has_version,
         )
-        return Reply(client, submissions, wire, body.stream)
+        return Reply(client, with_adapter(submissions, adapter), wire, body.stream)
 
     @router.post("/completions")
     @json_route
@@ -221,30 +225,36 @@ def routes(client: EngineClient) -> APIRouter:
         defaults = client.sampling_defaults | {
             "max_tokens": max(_COMPLETION_MAX_TOKENS, body.min_tokens or 0)
         }
-        asked = body.asked(model_name)
+        asked = body.asked((adapter := chosen_adapter(client, fields)) or model_name)
         submissions = body.submissions(body.prompt, "prompt", defaults, asked)
-        return Reply(client, submissions, CompletionFormat(asked), body.stream)
+        return Reply(
+            client, with_adapter(submissions, adapter), CompletionFormat(asked, has_version), body.stream
+        )
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         if not name:
             return await models()
-        if name not in (*client.config.model_names, client.config.model_path):
+        if name not in (*client.config.model_names, client.config.model_path, *client.adapters):
             raise HTTPException(404, f"no such model; this server has {model_name!r}")
         await client.ready()
         image_limits = {"count": client.max_images, "bytes": MAX_IMAGE_BYTES}
         return {
-            "id": name if name in client.config.model_names else model_name,
+            "id": name if name in (*client.config.model_names, *client.adapters) else model_name,
             "object": "model",
             "created": started,
             "owned_by": "minisgl",
-            "root": client.config.model_path,
+            "root": client.adapters.get(name, client.config.model_path),
+            **({"parent": model_name} if name in client.adapters else {}),
             "max_model_len": client.max_seq_len,
             **({"image_limits": image_limits} if client.max_images else {}),
         }
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in client.config.model_names]}
+        return {
+            "object": "list",
+            "data": [await model(name) for name in (*client.config.model_names, *client.adapters)],
+        }
 
     return router

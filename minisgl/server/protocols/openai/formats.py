@@ -38,10 +38,11 @@ class _Format(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, asked: Asked) -> None:
-        self.asked = asked
+    def __init__(self, asked: Asked, has_version: bool) -> None:
+        self.asked, self.has_version = asked, has_version
+        self.ids = [f"{self.id_prefix}-{uuid.uuid4().hex}"]
         self.head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.ids[0],
             "created": int(time.time()),
             "model": asked.model_name,
         }
@@ -54,6 +55,7 @@ class _Format(ABC):
         choice, is_first = choices[index], index not in self.begun
         self.begun.add(index)
         for chunk in self._chunks(choice, index, output, is_first):
+            chunk |= self._version(choice) if output.finish_reason else {}
             yield chunk | {"usage": self._usage([choice])} if self.asked.continuous_usage else chunk
 
     def closing(self, choices: list[Completion]) -> Iterator[Event]:
@@ -72,7 +74,11 @@ class _Format(ABC):
         return {"prompt_token_ids": choice.prompt_ids} if self.asked.token_ids else {}
 
     def _whole(self, formatted: list[dict[str, Any]], choices: list[Completion]) -> dict[str, Any]:
-        return self.head | {"object": self.whole_object, "choices": formatted, "usage": self._usage(choices)}
+        body = {"object": self.whole_object, "choices": formatted, "usage": self._usage(choices)}
+        return self.head | body | self._version(choices[0])
+
+    def _version(self, choice: Completion) -> dict[str, Any]:
+        return {"metadata": {"weight_version": choice.weight_version}} if self.has_version else {}
 
     def _chunk(self, *choices: dict[str, Any]) -> dict[str, Any]:
         return self.head | {"object": self.chunk_object, "choices": choices}
@@ -98,8 +104,8 @@ class _Format(ABC):
 class CompletionFormat(_Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, asked: Asked) -> None:
-        super().__init__(asked)
+    def __init__(self, asked: Asked, has_version: bool) -> None:
+        super().__init__(asked, has_version)
         self.logprobs: dict[int, TextLogprobs] = defaultdict(
             lambda: TextLogprobs(asked.logprobs or 0, asked.tokens_as_ids)
         )
@@ -137,8 +143,10 @@ class CompletionFormat(_Format):
 class ChatFormat(_Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, asked: Asked, custom_tools: frozenset[str], include_reasoning: bool) -> None:
-        super().__init__(asked)
+    def __init__(
+        self, asked: Asked, custom_tools: frozenset[str], include_reasoning: bool, has_version: bool
+    ) -> None:
+        super().__init__(asked, has_version)
         self.custom_tools = custom_tools
         self.include_reasoning = include_reasoning
 

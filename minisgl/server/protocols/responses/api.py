@@ -18,6 +18,7 @@ from minisgl.core.sampling_params import MAX_TOP_LOGPROBS
 from minisgl.media.parts import ImageParts
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
+from minisgl.server.protocols.common.adapters import chosen_adapter, with_adapter
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.conversation import template_variables
 from minisgl.server.protocols.common.images import refuse_processor_settings, with_images_fetched
@@ -168,14 +169,14 @@ def routes(client: EngineClient) -> APIRouter:
 
     log_left_out = left_out_logger()
 
-    def read(body: ResponsesBody) -> tuple[Submission, ResponsesFormat, int]:
+    def read(body: ResponsesBody, adapter: str) -> tuple[Submission, ResponsesFormat, int]:
         """Return the submission, its response format, and the whole conversation's size in bytes."""
         items, tools = store.recall(body.previous_response_id, body.items), Toolset()
         submission = body.submission(items, tools, client.sampling_defaults, client.max_images)
         for kind in tools.left_out:
             log_left_out(f"the hosted tool {kind}")
         settings = {field: getattr(body, field) for field in _ECHOED} | {
-            "model": client.model_name,
+            "model": adapter or client.model_name,
             "tools": [tool for tool in body.tools if not is_hosted(tool)],
             "text": {"format": body.format},
             "temperature": submission.params.temperature,
@@ -185,21 +186,21 @@ def routes(client: EngineClient) -> APIRouter:
         keep = functools.partial(store.put, history=history) if body.store and store.budget else None
         return submission, ResponsesFormat(msgspec.to_builtins(settings), tools.callees, keep), len(history)
 
-    async def reply_to(body: ResponsesBody, scope: Scope) -> Response:
+    async def reply_to(body: ResponsesBody, adapter: str, scope: Scope) -> Response:
         async with loading:  # in a thread, since a short body can stand for a long conversation
-            submission, wire, num_bytes = await asyncio.to_thread(read, body)
+            submission, wire, num_bytes = await asyncio.to_thread(read, body, adapter)
             scope["reservation"].grow(num_bytes)
         if body.truncation == "auto":
             submission = await truncated(client, await with_images_fetched(submission, client.config, scope))
         reply = CodexStream if body.stream and is_from_codex(scope) else NamedEventReply
-        return reply(client, [submission], wire, body.stream)
+        return reply(client, with_adapter([submission], adapter), wire, body.stream)
 
     @router.post("/responses")
     @json_route
     def responses(fields: Any) -> Response:
         body = parse(with_our_names(fields), ResponsesBody, UNSUPPORTED)
         refuse_processor_settings(fields, client.max_images)
-        return _LaterReply(functools.partial(reply_to, body))
+        return _LaterReply(functools.partial(reply_to, body, chosen_adapter(client, fields)))
 
     @router.get("/responses/{response_id}")
     async def stored_response(response_id: str, request: Request) -> Response:

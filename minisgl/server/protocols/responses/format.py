@@ -60,7 +60,7 @@ class ResponsesFormat:
             "store": keep is not None,
             "error": None,
         }
-        self.callees = callees
+        self.ids, self.callees = [self.id], callees
         self.keep = keep
         self.stream = BlockStream()
         self.custom_input = InputStream()

@@ -14,6 +14,7 @@ from minisgl.core.completion import Completion
 from minisgl.core.messages import Submission, TextOutput
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse, without_nulls
+from minisgl.server.protocols.common.adapters import chosen_adapter, with_adapter
 from minisgl.server.protocols.common.constraint_fields import ConstraintFields
 from minisgl.server.protocols.common.logprobs import sglang_logprobs
 from minisgl.server.protocols.common.reply import Event, Reply
@@ -74,6 +75,7 @@ class GenerateBody(GenerateSampling, kw_only=True):
     prompt: str | None = None
     sampling_params: Any = None
     stream: bool | None = None
+    rid: Any = None  # an id for /abort_request, or a list with one for each prompt
     cache_salt: CacheSalt = ""
     return_logprob: bool = False
     top_logprobs_num: int = 0
@@ -138,6 +140,16 @@ def routes(client: EngineClient) -> APIRouter:
         field = named[0]
 
         submissions = body.submissions(field, fields, client.sampling_defaults)
+        paths = fields.get("lora_path")
+        if not isinstance(paths, list) or not paths:
+            submissions = with_adapter(submissions, chosen_adapter(client, fields))
+        elif len(paths) == len(submissions):
+            for submission, path in zip(submissions, paths, strict=True):
+                submission.adapter = chosen_adapter(client, fields | {"lora_path": path})
+        else:
+            raise RequestError(
+                f"lora_path has {len(paths)} entries for {len(submissions)} prompts", "lora_path"
+            )
         is_batch = submissions[0].prompt is not getattr(body, field) or submissions[0].params.n > 1
         if field == "prompt":
             if is_batch and body.stream is not False:
@@ -157,10 +169,12 @@ class _SGLangFormat:
     def __init__(self, body: GenerateBody, is_batch: bool) -> None:
         self.body = body
         self.is_batch = is_batch
-        self.id = uuid.uuid4().hex
+        given = body.rid if isinstance(body.rid, list) else [body.rid]
+        self.ids = [one for one in given if isinstance(one, str)] or [uuid.uuid4().hex]
         self.logprobs: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
     def whole(self, choices: list[Completion]) -> Any:
+        self.num_choices = len(choices)
         return (
             [self._so_far(*choice) for choice in enumerate(choices)]
             if self.is_batch
@@ -168,6 +182,7 @@ class _SGLangFormat:
         )
 
     def opening(self, choices: list[Completion]) -> Iterator[Event]:
+        self.num_choices = len(choices)
         yield from ()
 
     def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
@@ -197,11 +212,12 @@ class _SGLangFormat:
             "text": generated.text,
             "output_ids": generated.token_ids,
             "meta_info": {
-                "id": self.id,
+                "id": self.ids[index * len(self.ids) // self.num_choices],
                 "finish_reason": choice.finish_reason and {"type": choice.finish_reason, **detail},
                 "prompt_tokens": choice.num_prompt_tokens,
                 "completion_tokens": len(choice.token_ids),
                 "cached_tokens": choice.num_cached_tokens,
+                "weight_version": choice.weight_version,
                 **(self._logprobs(generated, formatted) if self.body.return_logprob else {}),
             },
         }

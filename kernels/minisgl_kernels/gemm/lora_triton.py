@@ -1,0 +1,88 @@
+"""The twin of lora.py. A is a few long rows, so its GEMM splits K, and that of B adds the splits up."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minisgl_kernels.cdiv import cdiv
+from minisgl_kernels.gemm.lora import SPLIT_K, TILE_TOKENS
+
+_BLOCK_K, _BLOCK_RANK, _BLOCK_N = 128, 16, 256
+
+
+@triton.jit
+def _shrink(
+    inputs: tl.tensor,
+    a: tl.tensor,
+    tiles: tl.tensor,
+    partials: tl.tensor,
+    STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+) -> None:
+    tile, split, rows = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TOKENS)
+    adapter = tl.load(tiles + tile * (1 + TOKENS)).to(tl.int64)
+    if adapter >= 0:
+        tokens = tl.load(tiles + tile * (1 + TOKENS) + 1 + rows).to(tl.int64)[:, None]
+        ranks = (tl.program_id(2) * BLOCK_RANK + tl.arange(0, BLOCK_RANK))[None, :]
+        total = tl.zeros((TOKENS, BLOCK_RANK), tl.float32)
+        for first in range(0, SPLIT_K, BLOCK_K):
+            k = split * SPLIT_K + first + tl.arange(0, BLOCK_K)
+            x = tl.load(inputs + tokens * STRIDE + k[None, :], (tokens >= 0) & (k[None, :] < K), 0.0)
+            w = tl.load(a + (adapter * RANK + ranks) * K + k[:, None], (ranks < RANK) & (k[:, None] < K), 0.0)
+            total = tl.dot(x, w, total, input_precision="ieee")
+        places = ((tile * tl.num_programs(1) + split) * TOKENS + rows[:, None]) * RANK + ranks
+        tl.store(partials + places, total, (tokens >= 0) & (ranks < RANK))
+
+
+@triton.jit
+def _expand(
+    partials: tl.tensor,
+    b: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    N: tl.constexpr,
+    RANK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+) -> None:
+    tile, rows = tl.program_id(0).to(tl.int64), tl.arange(0, TOKENS)
+    adapter = tl.load(tiles + tile * (1 + TOKENS)).to(tl.int64)
+    if adapter >= 0:
+        tokens = tl.load(tiles + tile * (1 + TOKENS) + 1 + rows).to(tl.int64)[:, None]
+        columns = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+        places, inside = out + tokens * STRIDE + columns, (tokens >= 0) & (columns < N)
+        total = tl.load(places, inside, 0.0).to(tl.float32)
+        for first in range(0, RANK, BLOCK_RANK):
+            ranks = first + tl.arange(0, BLOCK_RANK)
+            low_rank = tl.zeros((TOKENS, BLOCK_RANK), tl.float32)
+            for split in range(SPLITS):
+                at = ((tile * SPLITS + split) * TOKENS + rows[:, None]) * RANK + ranks[None, :]
+                low_rank += tl.load(partials + at, (tokens >= 0) & (ranks[None, :] < RANK), 0.0)
+            at_b = (adapter * N + columns) * RANK + ranks[:, None]
+            w = tl.load(b + at_b, (columns < N) & (ranks[:, None] < RANK), 0.0)
+            total = tl.dot(low_rank.to(w.dtype), w, total, input_precision="ieee")
+        tl.store(places, total, inside)
+
+
+def add_lora(inputs: Tensor, a: Tensor, b: Tensor, tiles: Tensor, out: Tensor) -> None:
+    (adapters, rank, k), n = a.shape, b.shape[1]
+    count, splits = min(len(inputs), len(inputs) // TILE_TOKENS + adapters), cdiv(k, SPLIT_K)
+    partials = inputs.new_empty(count, splits, TILE_TOKENS, rank, dtype=torch.float32)
+    _shrink[(count, splits, cdiv(rank, _BLOCK_RANK))](
+        inputs, a, tiles, partials, inputs.stride(0), k, rank, TILE_TOKENS, SPLIT_K, _BLOCK_K, _BLOCK_RANK
+    )
+    _expand[(count, cdiv(n, _BLOCK_N))](
+        partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, _BLOCK_N, _BLOCK_RANK
+    )
+
+
+invariant_add_lora = add_lora  # its tiles and splits don't depend on the batch

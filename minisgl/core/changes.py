@@ -1,0 +1,100 @@
+"""Changes to a running engine: its adapters, its weights, and pauses. Each is applied between steps."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from minisgl.core.model_spec import Checkpoint
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter's content, so that new workers get it back whatever became of its files."""
+
+    digest: str
+    weights: bytes  # in the safetensors format
+    alpha: float
+    alpha_pattern: dict[str, float]  # overrides `alpha`, by a regular expression for a module name's end
+    use_rslora: bool
+
+
+# What the workers do
+
+
+class SetAdapters(Struct, tag=True):
+    kept: list[str]  # digests; the others are dropped
+    new: list[Adapter]
+
+
+class LoadCheckpoint(Struct, tag=True):
+    checkpoint: Checkpoint
+
+
+class LoadTensors(Struct, tag=True):
+    names: list[str]
+    tensors: Any  # a dict of them, or for workers in other processes its safetensors bytes
+
+
+class JoinTrainer(Struct, tag=True):
+    """Join a trainer's process group. Worker r takes the rank `rank_offset` + r."""
+
+    host: str
+    port: int
+    rank_offset: int
+    world_size: int
+    group_name: str
+    backend: Literal["nccl", "gloo"]
+
+
+class ReceiveTensors(Struct, tag=True):
+    """Rank 0 of that group broadcasts them, in this order."""
+
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    group_name: str
+
+
+WorkerChange = SetAdapters | LoadCheckpoint | LoadTensors | JoinTrainer | ReceiveTensors
+
+
+class Applied(Struct, tag=True):
+    """The workers' answer to a change, on which all ranks agree."""
+
+    error: str = ""
+    is_partial: bool = False  # the error came after some weights had been overwritten
+
+
+# What the engine is asked to do
+
+
+class LoadAdapter(Struct, tag=True):
+    name: str
+    adapter: Adapter
+    replaces: bool = False  # an adapter of that name, if there is one
+
+
+class UnloadAdapter(Struct, tag=True):
+    name: str
+
+
+class UpdateWeights(Struct, tag=True):
+    source: LoadCheckpoint | LoadTensors | ReceiveTensors
+    version: str | None = None  # by default, the number of updates so far
+
+
+class Pause(Struct, tag=True):
+    preempts: bool  # also empty the KV cache
+
+
+class Continue(Struct, tag=True):
+    pass
+
+
+Change = LoadAdapter | UnloadAdapter | UpdateWeights | JoinTrainer | Pause | Continue
+
+
+class ChangeRequest(Struct, tag=True):
+    """Frontend to scheduler."""
+
+    id: int  # of the `Answer`
+    change: Change

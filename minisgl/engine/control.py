@@ -1,0 +1,143 @@
+"""Applies changes to the workers, and remembers them: new workers get the same, or nothing is served."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from minisgl.core import EngineError, RequestError, StartupError
+from minisgl.core.changes import (
+    Adapter,
+    Applied,
+    Change,
+    Continue,
+    JoinTrainer,
+    LoadAdapter,
+    LoadCheckpoint,
+    Pause,
+    SetAdapters,
+    UnloadAdapter,
+    UpdateWeights,
+    WorkerChange,
+)
+from minisgl.core.messages import Rejected, Request
+from minisgl.core.model_spec import Checkpoint
+from minisgl.scheduler.scheduler import Scheduler
+
+Send = Callable[[WorkerChange], Applied]
+
+_ALL = "*"  # in place of tensors' names: only a whole checkpoint can repair it
+
+
+class Control:
+    def __init__(self) -> None:
+        self.checkpoint: Checkpoint | None = None  # the last that replaced the weights, for new workers
+        self.weight_version, self.is_paused = "0", False
+        self._digests: dict[str, str] = {}  # by the adapters' names
+        self._adapters: dict[str, Adapter] = {}  # by digest: those, and unloaded ones that requests still use
+        self._unsaved: set[str] = set()  # tensors that have changed since a checkpoint was loaded
+        self._wrong: set[str] = set()  # tensors that the workers hold in another version than they should
+        self._cause, self._num_updates = "", 0
+
+    @property
+    def outage(self) -> str:
+        """Why nothing can be served until the weights are updated, or else ""."""
+        if not self._wrong:
+            return ""
+        again = f", or send {len(self._wrong)} tensors again, such as {min(self._wrong)}"
+        return f"{self._cause}; update the weights from a folder{'' if _ALL in self._wrong else again}"
+
+    def admit(self, request: Request) -> Request | Rejected:
+        """Settles the request's adapter for good, whatever becomes of its name."""
+        if self._wrong:
+            return Rejected(request.id, self.outage, None, transient=True)
+        if not request.adapter:
+            return request
+        if digest := self._digests.get(request.adapter):
+            return replace(request, adapter=digest)
+        return Rejected(request.id, f"no adapter {request.adapter!r} is loaded", "lora")
+
+    def apply(self, change: Change, scheduler: Scheduler, send: Send) -> None:
+        """Call this with no plan in flight.
+
+        Raises RequestError if nothing has changed, and EngineError if a worker has died.
+        """
+        match change:
+            case LoadAdapter(name, adapter, replaces):
+                if not scheduler.capacity.max_adapters:
+                    raise RequestError("adapters need --enable-lora")
+                if name in self._digests and not replaces:
+                    raise RequestError(
+                        f"an adapter {name!r} is loaded already; see load_inplace", "lora_name"
+                    )
+                self._set_adapters(self._digests | {name: adapter.digest}, [adapter], scheduler, send)
+            case UnloadAdapter(name):
+                if name not in self._digests:
+                    raise RequestError(f"no adapter {name!r} is loaded", "lora_name")
+                others = {one: digest for one, digest in self._digests.items() if one != name}
+                self._set_adapters(others, [], scheduler, send)
+            case UpdateWeights():
+                self._update(change, scheduler, send)
+            case JoinTrainer():
+                if error := send(change).error:
+                    raise RequestError(f"the workers could not join the group: {error}")
+            case Pause() | Continue():
+                self.is_paused = isinstance(change, Pause)
+                if isinstance(change, Pause) and change.preempts:
+                    scheduler.reset()
+
+    def start_with(self, adapters: list[LoadAdapter], scheduler: Scheduler, send: Send) -> None:
+        """Loads those of --lora-modules. Raises StartupError."""
+        for one in adapters:
+            try:
+                self.apply(one, scheduler, send)
+            except RequestError as error:
+                raise StartupError(f"--lora-modules {one.name}: {error}") from None
+
+    def crashed(self) -> None:
+        """Call this when the workers have died. New ones will load `checkpoint`, if there is one."""
+        self._wrong = set(self._unsaved)
+        self._cause = "the workers were restarted, and the weights that a trainer had sent are lost"
+
+    def restore(self, send: Send) -> None:
+        """Gives new workers the adapters. Raises EngineError."""
+        if self._adapters and (error := send(SetAdapters([], list(self._adapters.values()))).error):
+            raise EngineError(f"the adapters could not be loaded again: {error}")
+
+    def _set_adapters(
+        self, digests: dict[str, str], new: list[Adapter], scheduler: Scheduler, send: Send
+    ) -> None:
+        sequences = [*scheduler.waiting, *(lease.sequence for lease in scheduler.running.values())]
+        wanted = {*digests.values(), *(sequence.request.adapter for sequence in sequences)}
+        kept = {digest: adapter for digest, adapter in self._adapters.items() if digest in wanted}
+        # The old name serves until the workers have answered, so what it stands for must be kept too.
+        kept |= {digest: self._adapters[digest] for digest in self._digests.values()}
+        if error := send(SetAdapters(list(kept), [one for one in new if one.digest not in kept])).error:
+            raise RequestError(f"the adapter is refused: {error}", "lora_path")
+        self._digests, self._adapters = digests, kept | {one.digest: one for one in new}
+
+    def _update(self, update: UpdateWeights, scheduler: Scheduler, send: Send) -> None:
+        source = update.source
+        names = {_ALL} if isinstance(source, LoadCheckpoint) else set(source.names)
+        scheduler.reset()  # no KV of the old weights may be used again
+        try:
+            applied = send(source)
+        except KeyboardInterrupt:
+            self._stopped_half_way(names, "it was interrupted")
+            raise
+        if applied.is_partial:
+            self._stopped_half_way(names, applied.error)
+            raise RequestError(self.outage)
+        if applied.error:
+            raise RequestError(f"the weights are refused, and the model is unchanged: {applied.error}")
+        if isinstance(source, LoadCheckpoint):
+            self.checkpoint, self._unsaved, self._wrong = source.checkpoint, set(), set()
+        else:
+            self._unsaved, self._wrong = self._unsaved | names, self._wrong - names
+        self._num_updates += 1
+        self.weight_version = str(self._num_updates) if update.version is None else update.version
+
+    def _stopped_half_way(self, names: set[str], reason: str) -> None:
+        self._wrong, self._cause = (
+            self._wrong | names,
+            f"an update of the weights has failed half-way: {reason}",
+        )
