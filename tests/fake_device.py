@@ -30,7 +30,7 @@ def banned_after(output):
 
 def oracle(request, max_seq_len):
     """The output and the finish reason of a request that runs alone, without a cache."""
-    state, output = 0, []
+    state, output = int(request.adapter or 0), []
     rows = {one.start + row: (one.digest, row) for one in request.images for row in range(one.length)}
     for position, token in enumerate(request.prompt):
         token = embedding_of(*rows[position]) if position in rows else token
@@ -100,6 +100,7 @@ class FakeDevice:
             self.joins[join.slot] = join
             self.tables[join.slot] = [{} for _ in capacity.windows]
             self.newest.pop(join.slot, None)
+        assert len({self.joins[slot].adapter for slot in plan.slots} - {""}) <= capacity.max_adapters
         for write in plan.page_writes:
             self.tables[write.slot][write.group].update(enumerate(write.pages, write.start))
 
@@ -213,7 +214,7 @@ class FakeDevice:
             assert len(write.snapshots) <= MAX_ROW_SNAPSHOTS
             token = draft_tokens[row] if is_decode else NEWEST
             if token == NEWEST:
-                length, state = self.blocks[write.block] if end > count else (0, 0)
+                length, state = self.blocks[write.block] if end > count else (0, self.state(0, slot, 0))
             else:
                 length, state = written.pop()[1]
             assert length == end - count, "a block holds the state of another length"
@@ -267,12 +268,15 @@ class FakeDevice:
         return page, offset
 
     def state(self, group, slot, length):
-        return self.kv[self.place(group, slot, length - 1)][-1] if length else 0
+        """An adapter's digest is a number here, from which the hash starts."""
+        return (
+            self.kv[self.place(group, slot, length - 1)][-1] if length else int(self.joins[slot].adapter or 0)
+        )
 
     def read(self, group, slot, count, length):
         """Checks all that the row's tokens attend to, and returns the hash of its whole prefix."""
         first = max(0, length - count - (self.capacity.windows[group] or length) + 1)
-        state = self.kv[self.place(group, slot, first)][2] if first else 0
+        state = self.kv[self.place(group, slot, first)][2] if first else self.state(group, slot, 0)
         for position in range(first, length):
             *origin, stored = self.kv[self.place(group, slot, position)]
             assert origin == [group, position, state], "a page holds the KV of another prefix or group"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from minisgl.config import Config
 from minisgl.core import SamplingParams
+from minisgl.core.changes import Adapter, Applied, LoadAdapter, LoadTensors, UpdateWeights
 from minisgl.core.images import Array, ImageLimits, PromptImage
 from minisgl.core.messages import Abort, Admitted, FlushCache, Grammar, Request
 from minisgl.core.plan import Capacity
@@ -80,7 +81,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         capacity = replace(capacity, windows=(None,) if self.drafts else tuple(windows))
         images = None if algorithm == "mtp" and depth > 1 else images  # the drafter's KV is checked without
         capacity = replace(capacity, num_states=slots + spare_states if spare_states else 0, images=images)
-        self.capacity = replace(capacity, max_seq_len=longest_sequence(capacity, 28))
+        self.capacity = replace(
+            capacity, max_adapters=1 + slots % 2, max_seq_len=longest_sequence(capacity, 28)
+        )
         config = Config(
             "any",
             cache_type="radix" if radix else "naive",
@@ -90,6 +93,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.engine = Engine(config, FakeDevice(self.capacity, self.drafts), FakeGrammars())
         self.engine.depth, self.scheduler = depth, self.engine.scheduler
         self.requests, self.outputs, self.ended = [], {}, set()
+        for name in "123":
+            self.change(LoadAdapter(name, Adapter(name, b"", 1, {}, False)))
+
+    def change(self, change):
+        self.engine.control.apply(change, self.scheduler, lambda _: Applied())
 
     @rule(
         parent=st.integers(0, 20),
@@ -101,9 +109,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         salt=st.sampled_from(["", "", "", "other"]),
         grammar=st.sampled_from([None, None, Grammar("any", "regex")]),
         client=st.integers(0, 2),
+        adapter=st.sampled_from(["", "", "", "", "1", "2", "3"]),
         pictures=st.just([]) | st.lists(st.integers(0, 4), max_size=3),
     )
-    def add(self, parent, keep, tail, max_tokens, stops, noise_key, salt, grammar, client, pictures):
+    def add(self, parent, keep, tail, max_tokens, stops, noise_key, salt, grammar, client, adapter, pictures):
         # Most prompts continue an earlier request's prompt and output, as chats do.
         earlier = self.requests[parent % len(self.requests)] if self.requests else None
         head = (earlier.prompt + self.outputs.get(earlier.id, []))[:keep] if earlier else []
@@ -115,7 +124,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         request = Request(
             len(self.requests), head + tail or [1], params, noise_key, stop_ids, images=tuple(images)
         )
-        self.requests.append(request := replace(request, cache_salt=salt, grammar=grammar, client=client))
+        self.requests.append(
+            request := replace(request, cache_salt=salt, grammar=grammar, client=client, adapter=adapter)
+        )
         (event,) = self.engine.accept([request])
         assert isinstance(event, Admitted) == (len(request.prompt) < self.capacity.max_seq_len)
         if isinstance(event, Admitted):
@@ -144,6 +155,16 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert failure.id not in self.ended
             self.ended.add(failure.id)
         self.engine.executor = FakeDevice(self.capacity, self.drafts)
+        self.change(UpdateWeights(LoadTensors(["a"], None)))  # as a trainer would
+
+    @rule()
+    def update_weights(self):
+        self.engine.is_held, self.engine.executor.is_slow = True, False
+        while self.scheduler.in_flight:
+            self.record(self.engine.step())
+        self.change(UpdateWeights(LoadTensors(["a"], None)))
+        self.engine.executor.kv.clear()  # reading any of it would now fail
+        self.engine.is_held = False
 
     @rule()
     def flush_cache(self):
