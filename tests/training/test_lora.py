@@ -12,6 +12,7 @@ from minisgl.checkpoint.checkpoint import read_spec
 from minisgl.cli import parse_flags
 from minisgl.core import RequestError
 from minisgl.worker.dry_run import plan_without_loading
+from tests.checkpoint.test_int4 import packed
 from tests.checkpoints import HYBRID, edit_json, write_checkpoint
 from tests.reference import random_prompts
 from tests.training.adapters import PARAMS, assert_like, load, write_adapter
@@ -151,14 +152,13 @@ def test_a_bad_adapter_is_refused_and_changes_nothing(tiny_llama, adapters, tmp_
         LLM(tiny_llama, lora_modules=f"a={root / 'all'}", max_lora_rank=8, **SIZES)
 
 
-def test_on_a_quantised_base_only_the_base_is_rounded(tmp_path):
-    folder = write_checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=256)
-    model = write_adapter(folder, tmp_path / "a", size=0.3)
-    with LLM(folder, quantization="fp8", lora_modules=f"a={tmp_path / 'a'}", **SIZES) as llm:
-        (output,) = llm.generate(PROMPTS[0], PARAMS, lora="a")
-    assert_like(model, PROMPTS[0], output, atol=0.3)
-    with pytest.raises(AssertionError):
-        assert_like(load(folder), PROMPTS[0], output, atol=1)
+def test_on_a_four_bit_base_that_is_loaded_again(tmp_path):
+    twin, folder = packed(tmp_path, "qwen2", "compressed-tensors", 128, False)
+    model = write_adapter(twin, tmp_path / "a")
+    with LLM(folder, lora_modules=f"a={tmp_path / 'a'}", device="cpu", **SIZES) as llm:
+        for source in (folder, safetensors.torch.load_file(folder / "model.safetensors")):
+            llm.update_weights(source)
+            assert_like(model, PROMPTS[0], llm.generate(PROMPTS[0], PARAMS, lora="a")[0])
 
 
 def test_the_plan_counts_the_adapters(tiny_llama):
