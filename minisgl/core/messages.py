@@ -38,7 +38,7 @@ class Chat(Struct):
 Prompt = str | list[int] | Chat
 
 
-class Submission(Struct, tag=True):
+class Submission(Struct, tag=True, omit_defaults=True):
     """Frontend to tokenizer: one prompt, with an id for each of its choices."""
 
     prompt: Prompt

@@ -19,7 +19,7 @@ def test_a_late_step_is_stuck_only_if_its_result_has_not_come(monkeypatch):
     config, device = Config("any"), FakeDevice(Capacity(16, 4, 2, 64, 8, 8))
     engine = Engine(config, device)
     engine.accept([Request(0, [1, 2], SamplingParams(max_tokens=8), 0, frozenset())])
-    server = Mock(config=config, workers=device, engine=engine)
+    server = Mock(config=config, workers=device, engine=engine, changes=[])
     process.SchedulerProcess._turn(server, engine)
     assert engine.num_steps_done == 1
     device.is_slow = True

@@ -5,6 +5,7 @@ import pytest
 import schemathesis
 
 from minisgl.server.protocols.openai.api import ChatBody
+from minisgl.server.updates_api import ROUTES as UPDATE_ROUTES
 from tests.server.calls import CHAT, COMPLETIONS, HI
 from tests.servers import PATIENCE
 
@@ -18,8 +19,8 @@ MORE_PROMPTS = {
     "/tokenize": {"prompt": "Hi", "messages": None},
     "/detokenize": {"tokens": [5]},
 }
-# This server's model refuses them unread. tests/pooling has servers for them.
-POOLING = ("embeddings", "rerank", "score")
+# This server refuses them unread. tests/pooling and tests/training have servers for them.
+UNREAD = ("embeddings", "rerank", "score", *UPDATE_ROUTES)
 
 
 def test_the_bodies_are_described_by_their_structs(server):
@@ -43,7 +44,7 @@ def test_generated_requests_cause_no_server_error(server, mode):
 
         @hypothesis.seed(1)
         @hypothesis.settings(
-            max_examples=3 if operation.path in MORE_PROMPTS or operation.path.endswith(POOLING) else 8,
+            max_examples=3 if operation.path in MORE_PROMPTS or operation.path.endswith(UNREAD) else 8,
             deadline=None,
             database=None,
             phases=[hypothesis.Phase.generate],
@@ -52,7 +53,7 @@ def test_generated_requests_cause_no_server_error(server, mode):
         @hypothesis.given(operation.as_strategy(generation_mode=mode))
         def check(case):
             assert_answered(case)
-            if isinstance(case.body, dict) and not case.path.endswith(POOLING):
+            if isinstance(case.body, dict) and not case.path.endswith(UNREAD):
                 # One short choice: 128 that each fill the context would take minutes.
                 case.body |= (PROMPTS | MORE_PROMPTS)[case.path] | {"n": 1}
                 assert_answered(case)
