@@ -14,6 +14,7 @@ import torch
 
 from tests.faults import faulty_server
 from tests.servers import PATIENCE, Server, is_running, wait_until
+from tests.speculation.checkpoints import write_with_eagle3
 
 FLAGS = ("--device", "cpu", "--dtype", "float32", "--num-pages", 1024)
 BODY = {"prompt": "Hello", "max_tokens": 60, "ignore_eos": True, "seed": 3, "frequency_penalty": 0.5}
@@ -53,13 +54,20 @@ def test_a_stream_outlives_a_rank_that_raises_is_killed_and_hangs(tiny_llama, tm
 
 
 @pytest.mark.slow
-def test_a_stream_outlives_a_crash_amid_draft_tokens_and_acceptance_is_reported(tiny_llama, tmp_path):
+@pytest.mark.parametrize("algorithm", ["ngram", "eagle3"])
+def test_a_stream_outlives_a_crash_amid_draft_tokens_and_acceptance_is_reported(
+    tiny_llama, tmp_path, algorithm
+):
+    model, flags = tiny_llama, ["--speculative-algorithm", algorithm]
+    if algorithm == "eagle3":
+        model, drafter, _ = write_with_eagle3(tmp_path / "files")
+        flags += ["--speculative-draft-model-path", drafter]
     fault = """
         if plan.draft_tokens and max(plan.lengths) > 25 and once("kill"):
             os.kill(os.getpid(), 9)
     """
     repetitive = {"logit_bias": {65: 14, 66: 12}, "max_tokens": 90, "frequency_penalty": 0.01}
-    with faulty_server(tiny_llama, tmp_path, fault, *FLAGS, "--speculative-algorithm", "ngram") as server:
+    with faulty_server(model, tmp_path, fault, *FLAGS, *flags) as server:
         text, last = stream(server, **repetitive)
         assert last["usage"]["completion_tokens"] == 90
         assert text == stream(server, **repetitive)[0]

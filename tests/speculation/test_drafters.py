@@ -14,6 +14,7 @@ from minisgl.core.plan import NEWEST
 from minisgl.worker.dry_run import plan_without_loading
 from minisgl.worker.speculation.streams import streams_of
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.quantising import quantise_checkpoint
 from tests.reference import random_prompts
 from tests.speculation.checkpoints import MTP_FAMILIES, write_with_eagle3, write_with_mtp
 from tests.speculation.engines import tune
@@ -107,6 +108,22 @@ def test_tritons_kernels_on_steps_padded_as_for_graphs(tmp_path, replayed, name)
     folder, flags, reference = make_case(name, tmp_path)
     assert_drafts_like(reference, folder, flags)
     assert any(plan.follows_drafts and streams_of(plan) for _, plan in replayed)
+
+
+@pytest.mark.parametrize(
+    ("family", "skip"), [("deepseek_v3", ["eh_proj"]), ("qwen3_5_moe", ["mtp.fc", "gate."])]
+)
+def test_an_mtp_layer_in_fp8_drafts_as_its_floats_do(tmp_path, family, skip):
+    twin, _ = write_with_mtp(tmp_path, family)
+    results = []
+    for folder in (quantise_checkpoint(twin, block=16, skip=skip), twin):
+        with LLM(folder, "float32", device="cpu", num_pages=256, speculative_algorithm="mtp") as llm:
+            always_draft(llm)
+            llm.generate(random_prompts([20]), PARAMS)
+            drafter = llm._engine.executor.speculator.drafter
+            results.append(drafter.states[0].clone())
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+    assert results[0].any()
 
 
 def test_two_steps_with_draft_tokens_are_in_flight(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.hubs import MODEL, environment, running_hub
 from tests.reference import random_prompts
 from tests.servers import Server, wait_until
 from tests.training.adapters import load, write_adapter
@@ -174,6 +175,14 @@ def test_adapters_and_the_newest_folder_come_back_after_a_crash(server, files, t
     after = generate(server, lora_path="first")
     assert after["output_ids"] == before["output_ids"] and generate(server)["output_ids"] == files[1]["new"]
     assert after["meta_info"]["weight_version"] == before["meta_info"]["weight_version"] != "0"
+
+
+@pytest.mark.slow
+def test_an_adapter_comes_from_a_hub(tiny_llama, files, tmp_path):
+    with running_hub(files[0] / "adapter") as hub:
+        flags = "--dtype", "float32", "--num-pages", 256, "--lora-modules", f"a={MODEL}"
+        with Server(tiny_llama, *flags, env=environment(hub.server_port, tmp_path)) as server:
+            assert generate(server, lora_path="a")["output_ids"] == files[1]["adapter"]
 
 
 class Trainer:
