@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minisgl.core.errors import InternalError, PromptTooLongError, RequestError
+from minisgl.core.errors import EngineError, InternalError, PromptTooLongError, RequestError
 from minisgl.core.images import ImageFile, PromptImage
 from minisgl.core.logprob import Logprob
 from minisgl.core.parser_settings import ParserSettings
@@ -162,7 +162,9 @@ class Rejected(Struct, tag=True):
         lengths = (error.tokens, error.context) if isinstance(error, PromptTooLongError) else None
         return cls(id, str(error), error.param, too_long=lengths)
 
-    def error(self) -> RequestError:
+    def error(self) -> RequestError | EngineError:
+        if self.transient:
+            return EngineError(self.message)
         if self.too_long:
             return PromptTooLongError(self.message, self.param, *self.too_long)
         return RequestError(self.message, self.param)

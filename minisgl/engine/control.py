@@ -35,20 +35,20 @@ class Control:
         self._digests: dict[str, str] = {}  # by the adapters' names
         self._adapters: dict[str, Adapter] = {}  # by digest: those, and unloaded ones that requests still use
         self._unsaved: set[str] = set()  # tensors that have changed since a checkpoint was loaded
-        self._wrong: set[str] = set()  # tensors that the workers hold in another version than they should
+        self._stale: set[str] = set()  # tensors that the workers hold in another version than they should
         self._cause, self._num_updates = "", 0
 
     @property
     def outage(self) -> str:
         """Why nothing can be served until the weights are updated, or else ""."""
-        if not self._wrong:
+        if not self._stale:
             return ""
-        again = f", or send {len(self._wrong)} tensors again, such as {min(self._wrong)}"
-        return f"{self._cause}; update the weights from a folder{'' if _ALL in self._wrong else again}"
+        again = f", or send {len(self._stale)} tensors again, such as {min(self._stale)}"
+        return f"{self._cause}; update the weights from a folder{'' if _ALL in self._stale else again}"
 
     def admit(self, request: Request) -> Request | Rejected:
         """Settles the request's adapter for good, whatever becomes of its name."""
-        if self._wrong:
+        if self._stale:
             return Rejected(request.id, self.outage, None, transient=True)
         if not request.adapter:
             return request
@@ -59,7 +59,7 @@ class Control:
     def apply(self, change: Change, scheduler: Scheduler, send: Send) -> None:
         """Call this with no plan in flight.
 
-        Raises RequestError if nothing has changed, and EngineError if a worker has died.
+        Raises RequestError if the change is refused or fails half-way, and EngineError if a worker has died.
         """
         match change:
             case LoadAdapter(name, adapter, replaces):
@@ -95,7 +95,7 @@ class Control:
 
     def crashed(self) -> None:
         """Call this when the workers have died. New ones will load `checkpoint`, if there is one."""
-        self._wrong = set(self._unsaved)
+        self._stale = set(self._unsaved)
         self._cause = "the workers were restarted, and the weights that a trainer had sent are lost"
 
     def restore(self, send: Send) -> None:
@@ -107,10 +107,9 @@ class Control:
         self, digests: dict[str, str], new: list[Adapter], scheduler: Scheduler, send: Send
     ) -> None:
         sequences = [*scheduler.waiting, *(lease.sequence for lease in scheduler.running.values())]
-        wanted = {*digests.values(), *(sequence.request.adapter for sequence in sequences)}
+        # The old names serve until the workers have answered, so their adapters are kept too.
+        wanted = {*digests.values(), *self._digests.values(), *(one.request.adapter for one in sequences)}
         kept = {digest: adapter for digest, adapter in self._adapters.items() if digest in wanted}
-        # The old name serves until the workers have answered, so what it stands for must be kept too.
-        kept |= {digest: self._adapters[digest] for digest in self._digests.values()}
         if error := send(SetAdapters(list(kept), [one for one in new if one.digest not in kept])).error:
             raise RequestError(f"the adapter is refused: {error}", "lora_path")
         self._digests, self._adapters = digests, kept | {one.digest: one for one in new}
@@ -130,14 +129,12 @@ class Control:
         if applied.error:
             raise RequestError(f"the weights are refused, and the model is unchanged: {applied.error}")
         if isinstance(source, LoadCheckpoint):
-            self.checkpoint, self._unsaved, self._wrong = source.checkpoint, set(), set()
+            self.checkpoint, self._unsaved, self._stale = source.checkpoint, set(), set()
         else:
-            self._unsaved, self._wrong = self._unsaved | names, self._wrong - names
+            self._unsaved, self._stale = self._unsaved | names, self._stale - names
         self._num_updates += 1
         self.weight_version = str(self._num_updates) if update.version is None else update.version
 
     def _stopped_half_way(self, names: set[str], reason: str) -> None:
-        self._wrong, self._cause = (
-            self._wrong | names,
-            f"an update of the weights has failed half-way: {reason}",
-        )
+        self._stale = self._stale | names
+        self._cause = f"an update of the weights has failed half-way: {reason}"

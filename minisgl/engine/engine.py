@@ -1,6 +1,6 @@
 """The engine's loop, which `LLM` and the server both drive by calling `Engine.step`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -43,8 +43,8 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult: ...
 
-    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = ...) -> Applied:
-        """Changes the weights or adapters, with no plan in flight. A long wait calls `while_waiting`."""
+    def apply(self, change: WorkerChange) -> Applied:
+        """Changes the weights or adapters, with no plan in flight."""
 
     def drain(self) -> None:
         """Discard the results that have not been collected."""

@@ -45,7 +45,8 @@ class SchedulerProcess:
         self.config, self.checkpoint, self.folder = args.config, args.checkpoint, args.socket_folder
         self.inbox = Inbox(self.folder, "scheduler", list[Choices | Abort | FlushCache | ChangeRequest])
         self.detokenizer, self.frontend = Outbox(self.folder, "detokenizer"), Outbox(self.folder, "frontend")
-        adapters, launched = first_adapters(self.config), time.monotonic()
+        adapters = first_adapters(self.config)  # before the workers start, so that a bad one fails quickly
+        launched = time.monotonic()
         self.workers = WorkerGroup(self.config, self.checkpoint, self.folder, self.inbox)
         grammars = Grammars(Inbox(self.folder, "vocabulary", Vocabulary).receive)
         with waiting_for("the detokenizer process to load the tokenizer"):

@@ -89,6 +89,7 @@ class WorkerGroup:
         return result
 
     def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+        """Loading may take minutes, in which `while_waiting` is called often."""
         self._plans.send(change)
         while not self.wait(_POLL_SECONDS):
             while_waiting()

@@ -4,7 +4,6 @@ import gc
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -120,7 +119,7 @@ class Worker:
             self._sample(self._forwarded, masks)
 
     @torch.inference_mode()
-    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+    def apply(self, change: WorkerChange) -> Applied:
         with self._on_our_gpu():
             return self.updater.apply(change)
 

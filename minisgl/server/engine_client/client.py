@@ -230,7 +230,7 @@ class EngineClient:
         if answer.has_failed:
             raise InternalError
         if answer.refusal:
-            raise EngineError(answer.refusal.message) if answer.refusal.transient else answer.refusal.error()
+            raise answer.refusal.error()
         return answer.value
 
     @contextmanager
@@ -284,12 +284,13 @@ class EngineClient:
 
     def _route(self, events: list[FrontendEvent]) -> None:
         """Deliver one step's events to their generations."""
-        orphans, earlier_outputs, now = [], [], time.monotonic()
+        to_abort, earlier_outputs, now = [], [], time.monotonic()
         for event in events:
             if generation := self._tracked.get(event.id):
                 if isinstance(event, Queued):
                     self._count_tokens(event, generation)
-                    orphans += [event.id] if generation.is_aborted else []
+                    if generation.is_aborted:
+                        to_abort.append(event.id)
                 else:
                     self._waiting_tokens.remove(event.id)
                 generation.deliver(event)
@@ -299,8 +300,8 @@ class EngineClient:
                     if event.finish_reason:
                         del self._tracked[event.id]
             elif isinstance(event, Queued):
-                orphans.append(event.id)  # its abort overtook it while it was being tokenized
-        self._abort(orphans)
+                to_abort.append(event.id)  # its abort overtook it while it was being tokenized
+        self._abort(to_abort)
         self.metrics.token_gaps.observe_step(earlier_outputs, now)
 
     def _count_tokens(self, event: Queued, generation: Generation) -> None:

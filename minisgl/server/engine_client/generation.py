@@ -81,7 +81,7 @@ class Generation:
         elif isinstance(event, Queued):
             self._admit(event)
         elif isinstance(event, Rejected):
-            self.fail(EngineError(event.message) if event.transient else event.error())
+            self.fail(event.error())
         elif event.transient:
             self.fail(EngineError(event.message))
         elif event.param:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -107,7 +107,7 @@ class EncoderWorker:
     def submit_masks(self, masks: Masks) -> None:
         raise AssertionError("an encoder samples nothing")
 
-    def apply(self, change: WorkerChange, while_waiting: Callable[[], None] = lambda: None) -> Applied:
+    def apply(self, change: WorkerChange) -> Applied:
         return Applied("an encoder can't be changed while it runs")
 
     def is_busy(self) -> bool:

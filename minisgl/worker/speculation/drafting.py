@@ -43,9 +43,8 @@ class DraftModel:
         """Overwrites the step's draft tokens. They are drawn with the model's noise, to agree more often."""
         columns, sampler = step.device, self.runner.sampler
         for level in range(max(one.num_drafts for one in streams)):
-            host_rows = [
-                one.row + level for one in streams if one.num_drafts > level
-            ]  # those that will check
+            # Each of these rows predicts the draft token in the row after it.
+            host_rows = [one.row + level for one in streams if one.num_drafts > level]
             rows = upload(host_rows, columns.tokens.device)
             slots, lengths = columns.slots[rows], columns.lengths[rows]
             host_slots, host_lengths = (

@@ -30,7 +30,8 @@ class AnthropicFormat:
             "role": "assistant",
             "model": model_name,
         }
-        self.ids, self.omit_thinking = [self.head["id"]], omit_thinking
+        self.ids = [self.head["id"]]
+        self.omit_thinking = omit_thinking
         self.stream = BlockStream()
 
     def whole(self, choices: list[Completion]) -> Any:

@@ -1,5 +1,6 @@
 """OpenAI's /v1/chat/completions, /v1/completions and /v1/models."""
 
+import dataclasses
 import time
 from types import MappingProxyType
 from typing import Any, Literal
@@ -199,22 +200,24 @@ class CompletionBody(_Body, kw_only=True):
 def routes(client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1")
     model_name = client.model_name
-    started, has_version = int(time.time()), client.config.allow_runtime_updates
+    started = int(time.time())
+
+    def asked_by(body: ChatBody | CompletionBody, adapter: str) -> Asked:
+        asked = body.asked(adapter or model_name)
+        return dataclasses.replace(asked, weight_version=client.config.allow_runtime_updates)
 
     @router.post("/chat/completions")
     @json_route
     def chat_completions(fields: Any) -> Response:
         body = parse(with_our_names(fields), ChatBody, _NOT_IN_CHAT)
         refuse_processor_settings(fields, client.max_images)
-        asked = body.asked((adapter := chosen_adapter(client, fields)) or model_name)
+        adapter = chosen_adapter(client, fields)
+        asked = asked_by(body, adapter)
         defaults = {"max_tokens": None, "thinking_token_budget": body.thinking_budget()}
         chat = body.chat(client.max_images)
         submissions = body.submissions(chat, "messages", client.sampling_defaults | defaults, asked)
         wire = ChatFormat(
-            asked,
-            custom_names(body.tools),
-            body.include_reasoning and not body.reasoning.exclude,
-            has_version,
+            asked, custom_names(body.tools), body.include_reasoning and not body.reasoning.exclude
         )
         return Reply(client, with_adapter(submissions, adapter), wire, body.stream)
 
@@ -225,11 +228,10 @@ def routes(client: EngineClient) -> APIRouter:
         defaults = client.sampling_defaults | {
             "max_tokens": max(_COMPLETION_MAX_TOKENS, body.min_tokens or 0)
         }
-        asked = body.asked((adapter := chosen_adapter(client, fields)) or model_name)
+        adapter = chosen_adapter(client, fields)
+        asked = asked_by(body, adapter)
         submissions = body.submissions(body.prompt, "prompt", defaults, asked)
-        return Reply(
-            client, with_adapter(submissions, adapter), CompletionFormat(asked, has_version), body.stream
-        )
+        return Reply(client, with_adapter(submissions, adapter), CompletionFormat(asked), body.stream)
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

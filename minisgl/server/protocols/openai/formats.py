@@ -31,6 +31,7 @@ class Asked:
     continuous_usage: bool  # in every chunk
     token_ids: bool
     tokens_as_ids: bool  # in logprobs
+    weight_version: bool = False
 
 
 class _Format(ABC):
@@ -38,8 +39,8 @@ class _Format(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, asked: Asked, has_version: bool) -> None:
-        self.asked, self.has_version = asked, has_version
+    def __init__(self, asked: Asked) -> None:
+        self.asked = asked
         self.ids = [f"{self.id_prefix}-{uuid.uuid4().hex}"]
         self.head = {
             "id": self.ids[0],
@@ -78,7 +79,7 @@ class _Format(ABC):
         return self.head | body | self._version(choices[0])
 
     def _version(self, choice: Completion) -> dict[str, Any]:
-        return {"metadata": {"weight_version": choice.weight_version}} if self.has_version else {}
+        return {"metadata": {"weight_version": choice.weight_version}} if self.asked.weight_version else {}
 
     def _chunk(self, *choices: dict[str, Any]) -> dict[str, Any]:
         return self.head | {"object": self.chunk_object, "choices": choices}
@@ -104,8 +105,8 @@ class _Format(ABC):
 class CompletionFormat(_Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, asked: Asked, has_version: bool) -> None:
-        super().__init__(asked, has_version)
+    def __init__(self, asked: Asked) -> None:
+        super().__init__(asked)
         self.logprobs: dict[int, TextLogprobs] = defaultdict(
             lambda: TextLogprobs(asked.logprobs or 0, asked.tokens_as_ids)
         )
@@ -143,10 +144,8 @@ class CompletionFormat(_Format):
 class ChatFormat(_Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self, asked: Asked, custom_tools: frozenset[str], include_reasoning: bool, has_version: bool
-    ) -> None:
-        super().__init__(asked, has_version)
+    def __init__(self, asked: Asked, custom_tools: frozenset[str], include_reasoning: bool) -> None:
+        super().__init__(asked)
         self.custom_tools = custom_tools
         self.include_reasoning = include_reasoning
 

@@ -60,7 +60,8 @@ class ResponsesFormat:
             "store": keep is not None,
             "error": None,
         }
-        self.ids, self.callees = [self.id], callees
+        self.ids = [self.id]
+        self.callees = callees
         self.keep = keep
         self.stream = BlockStream()
         self.custom_input = InputStream()

@@ -150,6 +150,7 @@ def routes(client: EngineClient) -> APIRouter:
             raise RequestError(
                 f"lora_path has {len(paths)} entries for {len(submissions)} prompts", "lora_path"
             )
+        num_choices = len(submissions) * submissions[0].params.n
         is_batch = submissions[0].prompt is not getattr(body, field) or submissions[0].params.n > 1
         if field == "prompt":
             if is_batch and body.stream is not False:
@@ -158,23 +159,25 @@ def routes(client: EngineClient) -> APIRouter:
                 raise RequestError(
                     "a plain-text stream has no place for logprobs; use text", "return_logprob"
                 )
-            return Reply(client, submissions, _PlainTextFormat(body, is_batch), body.stream is not False)
+            return Reply(
+                client, submissions, _PlainTextFormat(body, is_batch, num_choices), body.stream is not False
+            )
         wire = _IncrementalFormat if client.config.incremental_streaming_output else _SGLangFormat
-        return Reply(client, submissions, wire(body, is_batch), bool(body.stream))
+        return Reply(client, submissions, wire(body, is_batch, num_choices), bool(body.stream))
 
     return router
 
 
 class _SGLangFormat:
-    def __init__(self, body: GenerateBody, is_batch: bool) -> None:
+    def __init__(self, body: GenerateBody, is_batch: bool, num_choices: int) -> None:
         self.body = body
         self.is_batch = is_batch
+        self.num_choices = num_choices
         given = body.rid if isinstance(body.rid, list) else [body.rid]
         self.ids = [one for one in given if isinstance(one, str)] or [uuid.uuid4().hex]
         self.logprobs: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
     def whole(self, choices: list[Completion]) -> Any:
-        self.num_choices = len(choices)
         return (
             [self._so_far(*choice) for choice in enumerate(choices)]
             if self.is_batch
@@ -182,7 +185,6 @@ class _SGLangFormat:
         )
 
     def opening(self, choices: list[Completion]) -> Iterator[Event]:
-        self.num_choices = len(choices)
         yield from ()
 
     def update(self, choices: list[Completion], index: int, output: TextOutput) -> Iterator[Event]:
