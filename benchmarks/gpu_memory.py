@@ -39,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(json.dumps(figures | {"context": plan.capacity.max_seq_len, "preemptions": preemptions}))
 
 
+def used_bytes() -> int:
+    """The GPU's memory in use, by the driver's count. PyTorch's own leaves out the weights and the cache."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
 def _strain(shape: str, layers: int | None, keywords: dict[str, object]) -> tuple[MemoryPlan, int]:
     with tempfile.TemporaryDirectory() as folder:
         if shape in SHAPES:

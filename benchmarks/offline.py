@@ -57,8 +57,10 @@ def _benchmark(model: str, keywords: dict[str, Any], names: list[str]) -> None:
             report(name, figures)
 
 
-def time_once(llm: "minisgl.LLM", workload: Workload, rng: random.Random) -> float:
-    """Prompts are new on every call, so that no repeat gains from the prefix cache."""
+def time_once(
+    llm: "minisgl.LLM", workload: Workload, rng: random.Random, adapters: Sequence[str] = ()
+) -> float:
+    """Prompts are new on every call, so that no repeat gains from the prefix cache. Adapters take turns."""
     highest = min(_HIGHEST_TOKEN, len(llm.tokenizer) - 1)
     prefix = [rng.randint(1, highest) for _ in range(workload.shared_prefix)]
     prompts, params = [], []
@@ -73,8 +75,9 @@ def time_once(llm: "minisgl.LLM", workload: Workload, rng: random.Random) -> flo
                 ignore_eos=True,
             )
         )
+    lora = [adapters[index % len(adapters)] if adapters else None for index in range(len(prompts))]
     began = time.perf_counter()
-    outputs = llm.generate(prompts, params)
+    outputs = llm.generate(prompts, params, lora=lora)
     seconds = time.perf_counter() - began
     if (made := sum(len(output["token_ids"]) for output in outputs)) != workload.output_tokens:
         raise minisgl.RequestError(f"only {made} of {workload.output_tokens} tokens fit in the context")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.gpu_memory import used_bytes
 from benchmarks.offline import time_once
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, write_model
@@ -49,9 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "host_peak_gb": round(
                     resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT / 1e9, 2
                 ),
-                "gpu_peak_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2)
-                if torch.cuda.is_available()
-                else None,
+                "gpu_gb": round(used_bytes() / 1e9, 2) if torch.cuda.is_available() else None,
             }
             print(json.dumps(figures), flush=True)
 

@@ -26,8 +26,10 @@ from minisgl.core.changes import (
     LoadAdapter,
     LoadCheckpoint,
     LoadTensors,
+    Sleep,
     UnloadAdapter,
     UpdateWeights,
+    Wake,
 )
 from minisgl.core.completion import Completion
 from minisgl.core.errors import refused_as_request
@@ -35,6 +37,7 @@ from minisgl.core.inputs import (
     ParamsInput,
     PromptInput,
     is_one_prompt,
+    read_memory_parts,
     read_params,
     read_pooling,
     read_prompt,
@@ -198,6 +201,16 @@ class LLM:
             source = tensors_to_load(weights, serialised=self._has_ranks)
         self._apply(UpdateWeights(source, None if weight_version is None else str(weight_version)))
 
+    def sleep(self, level: int = 1) -> None:
+        """Gives the GPU's memory back until `wake_up`. At either level, the host keeps the weights."""
+        if level not in (1, 2):
+            raise RequestError("level must be 1 or 2", "level")
+        self._apply(Sleep(read_memory_parts(None)))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes all the memory again, or only that of "weights" or "kv_cache"."""
+        self._apply(Wake(read_memory_parts(tags)))
+
     def close(self) -> None:
         """Free the weights and the KV cache, and end any worker processes."""
         with self._turn:
@@ -313,6 +326,8 @@ class LLM:
         self, engine: Engine, requests: list[Request], use_tqdm: bool | None
     ) -> list[Completion] | Rejected:
         """Runs until the engine is idle. If it rejects one of the requests, the others are aborted."""
+        if engine.control.asleep:
+            return Rejected(0, "this LLM is asleep; call wake_up", None, transient=True)
         completions = {request.id: Completion() for request in requests}
         inbox: list[Request | Abort] = [*requests]
         rejected = None

@@ -1,10 +1,13 @@
-"""Changes to a running engine: its adapters, its weights, and pauses. Each is applied between steps."""
+"""Changes to a running engine: its adapters, its weights, pauses and sleep. Each is applied between steps."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from minisgl.core.model_spec import Checkpoint
+
+MemoryPart = Literal["weights", "kv_cache"]  # what sleep can release
+MEMORY_PARTS: tuple[MemoryPart, ...] = ("weights", "kv_cache")
 
 
 class Adapter(Struct, frozen=True):
@@ -54,7 +57,15 @@ class ReceiveTensors(Struct, tag=True):
     group_name: str
 
 
-WorkerChange = SetAdapters | LoadCheckpoint | LoadTensors | JoinTrainer | ReceiveTensors
+class Sleep(Struct, tag=True):
+    parts: frozenset[MemoryPart]
+
+
+class Wake(Struct, tag=True):
+    parts: frozenset[MemoryPart]
+
+
+WorkerChange = SetAdapters | LoadCheckpoint | LoadTensors | JoinTrainer | ReceiveTensors | Sleep | Wake
 
 
 class Applied(Struct, tag=True):
@@ -90,7 +101,7 @@ class Continue(Struct, tag=True):
     pass
 
 
-Change = LoadAdapter | UnloadAdapter | UpdateWeights | JoinTrainer | Pause | Continue
+Change = LoadAdapter | UnloadAdapter | UpdateWeights | JoinTrainer | Pause | Continue | Sleep | Wake
 
 
 class ChangeRequest(Struct, tag=True):

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from minisgl.core.changes import MEMORY_PARTS, MemoryPart
 from minisgl.core.errors import RequestError
 from minisgl.core.messages import Chat, Prompt
 from minisgl.core.pooling import PoolingParams
@@ -65,3 +66,10 @@ def read_pooling(given: PoolingParams) -> PoolingParams:
         return msgspec.json.decode(msgspec.json.encode(given), type=PoolingParams)
     except (msgspec.ValidationError, TypeError, UnicodeError) as error:
         raise RequestError(f"an argument is invalid: {error}") from None
+
+
+def read_memory_parts(tags: Any) -> frozenset[MemoryPart]:
+    """What the `tags` of a sleep or a wake name. None or an empty list is all. Raises RequestError."""
+    if not isinstance(tags, list | tuple | None) or any(tag not in MEMORY_PARTS for tag in tags or ()):
+        raise RequestError(f"tags takes a list with {' or '.join(MEMORY_PARTS)}", "tags")
+    return frozenset(tags or MEMORY_PARTS)

@@ -13,10 +13,13 @@ from minisgl.core.changes import (
     JoinTrainer,
     LoadAdapter,
     LoadCheckpoint,
+    MemoryPart,
     Pause,
     SetAdapters,
+    Sleep,
     UnloadAdapter,
     UpdateWeights,
+    Wake,
     WorkerChange,
 )
 from minisgl.core.messages import Rejected, Request
@@ -32,6 +35,7 @@ class Control:
     def __init__(self) -> None:
         self.checkpoint: Checkpoint | None = None  # the last that replaced the weights, for new workers
         self.weight_version, self.is_paused = "0", False
+        self.asleep = frozenset[MemoryPart]()  # what any worker may have released
         self._digests: dict[str, str] = {}  # by the adapters' names
         self._adapters: dict[str, Adapter] = {}  # by digest: those, and unloaded ones that requests still use
         self._unsaved: set[str] = set()  # tensors that have changed since a checkpoint was loaded
@@ -84,6 +88,15 @@ class Control:
                 self.is_paused = isinstance(change, Pause)
                 if isinstance(change, Pause) and change.preempts:
                     scheduler.reset()
+            case Sleep(parts):
+                scheduler.reset()
+                self.asleep |= parts
+                if error := send(change).error:
+                    raise RequestError(f"not all memory is released, and the engine must be woken: {error}")
+            case Wake(parts):
+                if error := send(change).error:
+                    raise RequestError(f"the engine is still asleep: {error}")
+                self.asleep -= parts
 
     def start_with(self, adapters: list[LoadAdapter], scheduler: Scheduler, send: Send) -> None:
         """Loads those of --lora-modules. Raises StartupError."""
@@ -115,6 +128,8 @@ class Control:
         self._digests, self._adapters = digests, kept | {one.digest: one for one in new}
 
     def _update(self, update: UpdateWeights, scheduler: Scheduler, send: Send) -> None:
+        if "weights" in self.asleep:
+            raise RequestError('the weights are asleep; wake them first, as with the tags ["weights"]')
         source = update.source
         names = {_ALL} if isinstance(source, LoadCheckpoint) else set(source.names)
         scheduler.reset()  # no KV of the old weights may be used again

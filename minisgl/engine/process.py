@@ -10,7 +10,7 @@ from minisgl.child import ChildArgs, run_as_child
 from minisgl.config import Config
 from minisgl.console import waiting_for
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
-from minisgl.core.changes import Applied, ChangeRequest, WorkerChange
+from minisgl.core.changes import Applied, ChangeRequest, Sleep, WorkerChange
 from minisgl.core.messages import (
     Abort,
     Choices,
@@ -125,10 +125,15 @@ class SchedulerProcess:
             self.restarts_in_a_row += 1
             logger.error("Replacing the workers, because %s", crash)
             self.status.recovering()
+            while self.control.asleep and not self.changes:  # until then, the GPU is a trainer's
+                self.inbox.poll(_POLL_SECONDS)
+                self._read_inbox()
             try:
                 self._replace_workers()
                 self.control.restore(self._send_to_workers)
                 self._probe()
+                if self.control.asleep:
+                    self._send_to_workers(Sleep(self.control.asleep))
             except (EngineError, StartupError) as error:
                 crash = error
             else:
@@ -172,7 +177,8 @@ class SchedulerProcess:
                 else:
                     arrived += message.requests() if isinstance(message, Choices) else [message]
         self._send(self.engine.accept(arrived))
-        outage, is_waiting = self.control.outage, self.control.is_paused or bool(self.changes)
+        outage = self.control.outage
+        is_waiting = self.control.is_paused or bool(self.control.asleep or self.changes)
         self.engine.is_held = is_waiting or bool(outage)
         if outage and not is_waiting:
             ids = [sequence.request.id for sequence in self.engine.scheduler.waiting]

@@ -110,6 +110,7 @@ _TABLE: Mapping[str, str | Rule] = {
         NoEffect("usage always has cached tokens")
     ),
     "--enable-request-id-headers": switch(NoEffect("replies always have X-Request-Id")),
+    "--enable-sleep-mode --enable-memory-saver": switch(NoEffect("the engine can always sleep")),
     "--enable-chunked-prefill": switch(_CHUNKED, _CHUNKED),
     "--enable-mixed-chunk": switch(NoEffect("prompts and decoding always share steps")),
     "--async-scheduling --disable-overlap-schedule": switch(_OVERLAP, _OVERLAP),
@@ -170,9 +171,6 @@ _TABLE: Mapping[str, str | Rule] = {
         '["*"] *', "an allowed origin may send any", "an allowed origin may send any method and header"
     ),
     # Refused
-    "--enable-sleep-mode --enable-memory-saver": switch(
-        Refusal("minisgl can't release its memory while it runs")
-    ),
     "--kv-transfer-config --disaggregation-mode": always(_NO_KV_TRANSFER),
     "--enable-hierarchical-cache": switch(_NO_KV_TRANSFER),
     "--calculate-kv-scales": switch(Refusal("the FP8 cache's scales can't be calibrated here")),

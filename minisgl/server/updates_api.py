@@ -1,4 +1,4 @@
-"""Routes that change a running server: adapters as in vLLM; weights, pausing and aborting as in SGLang."""
+"""Routes that change a running server: adapters as in vLLM, and all else as in SGLang."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,14 +14,18 @@ from minisgl.checkpoint.adapter_files import read_adapter
 from minisgl.checkpoint.new_checkpoint import open_new_checkpoint
 from minisgl.core import EngineError, RequestError
 from minisgl.core.changes import (
+    MEMORY_PARTS,
     Continue,
     JoinTrainer,
     LoadAdapter,
     LoadCheckpoint,
+    MemoryPart,
     Pause,
     ReceiveTensors,
+    Sleep,
     UnloadAdapter,
     UpdateWeights,
+    Wake,
 )
 from minisgl.core.errors import refused_as_request
 from minisgl.server.engine_client.client import EngineClient
@@ -73,6 +77,14 @@ class PauseBody(Struct):
 
 class ContinueBody(Struct):
     pass
+
+
+class MemoryBody(Struct):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
+
+    def parts(self) -> frozenset[MemoryPart]:
+        """SGLang's trainers also name the CUDA graphs, which stay where they are."""
+        return frozenset(part for part in MEMORY_PARTS if not self.tags or part in self.tags)
 
 
 class AbortBody(Struct):
@@ -133,6 +145,14 @@ class _Updates:
         await self.client.apply(Continue())
         return "generation goes on"
 
+    async def sleep(self, body: MemoryBody) -> str:
+        await self.client.apply(Sleep(body.parts()))
+        return "the memory is released"
+
+    async def wake(self, body: MemoryBody) -> str:
+        await self.client.apply(Wake(body.parts()))
+        return "the memory is back"
+
     async def abort(self, body: AbortBody) -> str:
         if not body.rid and not body.abort_all:
             raise RequestError("give rid, or abort_all", "rid")
@@ -154,6 +174,8 @@ ROUTES: MappingProxyType[str, tuple[type[Struct], Callable[..., Awaitable[str]]]
         "/update_weights_from_distributed": (FromGroupBody, _Updates.from_group),
         "/pause_generation": (PauseBody, _Updates.pause),
         "/continue_generation": (ContinueBody, _Updates.resume),
+        "/release_memory_occupation": (MemoryBody, _Updates.sleep),
+        "/resume_memory_occupation": (MemoryBody, _Updates.wake),
         "/abort_request": (AbortBody, _Updates.abort),
     }
 )

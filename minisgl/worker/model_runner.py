@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from minisgl.checkpoint.loader import fill_at_random, load_weights
+from minisgl.core.changes import MEMORY_PARTS
 from minisgl.core.plan import Capacity, StepPlan
 from minisgl.models.decoder import Model
 from minisgl.models.selection import build_model
@@ -12,6 +13,7 @@ from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.model_setup import ModelSetup
+from minisgl.worker.releasable import ReleasableMemory
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.states import StateCache
@@ -29,7 +31,9 @@ class ModelRunner:
     ) -> None:
         """`target` is the model that this one drafts for."""
         spec, files, runtime, backends, kv = self.setup = setup
-        self.model = model = build_model(spec, runtime, target)
+        self.memory = {part: ReleasableMemory(runtime.device, part == "weights") for part in MEMORY_PARTS}
+        with self.memory["weights"]:
+            self.model = model = build_model(spec, runtime, target)
         if files:
             load_weights(model, files)
         else:
@@ -40,9 +44,10 @@ class ModelRunner:
 
             self.images = ImageRunner(spec.vision, runtime, files, capacity)
         torch.cuda.empty_cache()  # frees the temporaries of quantising
-        kv.allocate(model.mixers, capacity, runtime.device)
         is_hybrid = capacity.num_states and not target
-        self.recurrent = StateCache(model.mixers, capacity, runtime.device) if is_hybrid else None
+        with self.memory["kv_cache"]:
+            kv.allocate(model.mixers, capacity, runtime.device)
+            self.recurrent = StateCache(model.mixers, capacity, runtime.device) if is_hybrid else None
         self.forward_pass = ForwardPass(model, kv.groups, tables, backends, logits, self.recurrent)
         self.sampler = sampler
         self.graphs = StepGraphs(self.forward_pass, sampler, [])

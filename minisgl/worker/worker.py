@@ -95,10 +95,9 @@ class Worker:
             Speculator(self.runner, draft, capacity, group) if capacity.max_draft_tokens else None
         )
         self.adapters = Adapters(self.runner.model, runtime, config, capacity) if config.enable_lora else None
-        runners = [self.runner]
-        if config.speculative_algorithm == "mtp" and self.speculator and self.speculator.drafter:
-            runners.append(self.speculator.drafter.runner)
-        self.updater = Updater(runners, checkpoint, self.adapters, config.step_timeout)
+        drafter = self.speculator and self.speculator.drafter
+        runners = [self.runner, drafter.runner] if drafter else [self.runner]
+        self.updater = Updater(runners, checkpoint, self.adapters, config)
         self.in_flight: deque[_Launched] = deque()
         self._awaits_masks = False
         self._warm_up()

@@ -179,7 +179,7 @@ def test_flags_without_effect_share_one_log_line(caplog):
         ("m --ssl-keyfile k", "--ssl-keyfile needs --ssl-certfile"),
         ("m --ssl-cert-reqs 2", "doesn't check client certificates"),
         ("m --lora-modules a=b a=d", "--lora-modules takes NAME=PATH, each with a name of its own"),
-        ("m --enable-sleep-mode", "^--enable-sleep-mode is refused"),
+        ("m --calculate-kv-scales", "^--calculate-kv-scales is refused"),
         ("m --limit-mm-per-prompt.image many", "^--limit-mm-per-prompt takes counts"),
         ("m --allowed-media-domains https://example.com", "^--allowed-media-domains takes hosts"),
         ("m --allowed-local-media-path absent", "is not a folder"),
@@ -200,9 +200,9 @@ def test_a_bad_flag_is_named(line, message):
 
 
 def test_all_bad_flags_are_reported_at_once():
-    heading, *lines = refusal("m n --port x --frobnicate 3 --enable-sleep-mode --dtype").splitlines()
+    heading, *lines = refusal("m n --port x --frobnicate 3 --calculate-kv-scales --dtype").splitlines()
     assert heading == "5 problems with the flags:"
-    for name in ("'n'", "--port", "--frobnicate", "--enable-sleep-mode", "--dtype"):
+    for name in ("'n'", "--port", "--frobnicate", "--calculate-kv-scales", "--dtype"):
         assert sum(name in line for line in lines) == 1
 
 
@@ -312,8 +312,8 @@ def test_keywords_have_the_same_names_and_take_python_values():
     assert parse_keywords(keywords) == Config(
         "m", cuda_graph_max_bs=0, cache_type="naive", max_seq_len_override=1024, gpu_ids="3", **NGRAM
     )
-    with pytest.raises(StartupError, match=r"(?s)did you mean 'max_num_seqs'.*release its memory"):
-        parse_keywords({"model": "m", "max_num_seq": 1, "enable_sleep_mode": True})
+    with pytest.raises(StartupError, match=r"(?s)did you mean 'max_num_seqs'.*can't be calibrated"):
+        parse_keywords({"model": "m", "max_num_seq": 1, "calculate_kv_scales": True})
 
 
 def test_the_table_leads_to_our_flags_and_values_and_hides_none():

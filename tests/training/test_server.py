@@ -81,13 +81,13 @@ def running(server, **fields):
         yield next(events), events
 
 
-def kill_worker(server):
-    count = server.log.count("The workers are back")
+def kill_worker(server, then="The workers are back"):
+    count = server.log.count(then)
     worker = next(
         one for one in server.http.get("/server_info").json()["processes"] if one["role"] == "worker"
     )
     next(child for child in server.children() if child.pid == worker["pid"]).kill()
-    wait_until(lambda: server.log.count("The workers are back") > count, "new workers")
+    wait_until(lambda: server.log.count(then) > count, then)
 
 
 def test_an_adapter_is_a_model_in_every_protocol(server, files):
@@ -163,6 +163,20 @@ def test_a_pause_aborts_by_default_and_holds_new_requests(server, files):
         assert "aborted" in named[1].result().json()["error"]["message"]
         post(server, "/continue_generation")
         assert kept.result()["output_ids"] == files[1]["base"]
+
+
+def test_requests_wait_through_a_sleep_in_which_the_worker_dies(server, files):
+    post(server, "/release_memory_occupation", 400, tags=["activations"])
+    post(server, "/release_memory_occupation", tags=["weights", "kv_cache", "cuda_graph"])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(generate, server)
+        wait_until(lambda: server.http.get("/get_load").json()[0]["num_waiting_reqs"], "the request")
+        kill_worker(server, then="Replacing the workers")
+        post(server, "/resume_memory_occupation", tags=["weights"])
+        post(server, "/update_weights_from_disk", model_path=str(files[0] / "new"))
+        assert not waiting.done()
+        assert server.http.post("/resume_memory_occupation").json()["success"]
+        assert waiting.result()["output_ids"] == files[1]["new"]
 
 
 def test_adapters_and_the_newest_folder_come_back_after_a_crash(server, files, tmp_path):

@@ -162,3 +162,27 @@ def test_processed_logprobs_are_those_of_the_sampled_distribution(tiny_llama):
 def test_the_examples_reward_rises_and_its_logprobs_match():
     rewards, gaps = zip(*runpy.run_path(str(ROOT / "examples/policy_gradient.py"))["train"](), strict=True)
     assert rewards[0] < 0.3 and rewards[-1] > 0.8 and max(gaps) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, pytest.param(TWO_RANKS, marks=pytest.mark.slow)], ids=["one rank", "two"]
+)
+def test_sleep_and_an_update_between_the_two_halves_of_a_wake(tiny_llama, tmp_path, flags):
+    new = tensors_of(trained(tiny_llama, tmp_path / "new"))
+    with LLM(tiny_llama, **SIZES | flags) as llm:
+        before = llm.generate(PROMPT, PARAMS)
+        llm.sleep()
+        llm.sleep(level=2)
+        with pytest.raises(RequestError, match="weights are asleep"):
+            llm.update_weights(new)
+        with pytest.raises(RequestError, match="tags takes"):
+            llm.wake_up("weights")
+        llm.wake_up()
+        assert llm.generate(PROMPT, PARAMS) == before
+        llm.sleep()
+        llm.wake_up(["weights"])
+        llm.update_weights(new)
+        with pytest.raises(EngineError, match="call wake_up"):
+            answer(llm)
+        llm.wake_up(["kv_cache"])
+        assert_like(load(tmp_path / "new"), PROMPT, llm.generate(PROMPT, PARAMS)[0])

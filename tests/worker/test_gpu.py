@@ -1,6 +1,7 @@
 """The tuned path, at the head size and in the dtype that real models have."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from benchmarks.determinism import count_results
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
+from minisgl.core import RequestError
 from tests.checkpoints import GLM, HYBRID, MINIMAX, write_checkpoint
 from tests.quantising import quantise_checkpoint
 from tests.ranks import check_collectives, on_ranks
@@ -54,6 +56,12 @@ def moe_folder(tmp_path_factory):
     return write_checkpoint(
         tmp_path_factory.mktemp("moe"), "qwen3_moe", **SIZES, **sizes, norm_topk_prob=True
     )
+
+
+def mapped_bytes(llm):
+    """The weights and the cache, which PyTorch's allocator doesn't count."""
+    memories = llm._engine.executor.runner.memory.values()
+    return sum(size for one in memories for _, size in one._range._mappings)
 
 
 def record(config, group=None):
@@ -178,11 +186,11 @@ def test_a_hybrid_agrees_after_a_cache_hit_and_stays_within_the_memory_plan(hybr
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
     with LLM(hybrid_folder, "bfloat16", num_pages=65536, max_running_requests=16) as llm:
-        plan = llm._engine.executor.memory
+        plan, mapped = llm._engine.executor.memory, mapped_bytes(llm)
         llm.generate([LONG[i:] for i in range(1, 4)] + PROMPTS, greedy)
         prompt = LONG + llm.generate(LONG, greedy)[0]["token_ids"] + [7] * 9
         (output,) = llm.generate(prompt, greedy)
-    assert torch.cuda.max_memory_reserved() - before <= sum(plan.parts.values())
+    assert torch.cuda.max_memory_reserved() - before + mapped <= sum(plan.parts.values())
     assert output["cached_tokens"] > len(LONG) - 64
     logits = reference_logits(reference_model(hybrid_folder), prompt, output["token_ids"])
     expected = logits.log_softmax(1)[range(20), output["token_ids"]]
@@ -267,10 +275,11 @@ def test_the_largest_step_stays_within_the_memory_plan_and_closing_frees_it(fold
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
     with LLM(folder, "bfloat16", num_pages=65536) as llm:
-        plan = llm._engine.executor.memory
+        plan, mapped = llm._engine.executor.memory, mapped_bytes(llm)
+        ranges = [weakref.ref(one._range) for one in llm._engine.executor.runner.memory.values()]
         llm.generate(PROMPTS * 30, SamplingParams(1.0, top_p=0.9, max_tokens=20))
-    assert torch.cuda.max_memory_reserved() - before <= sum(plan.parts.values())
-    assert torch.cuda.memory_reserved() - before < plan.parts["weights"]
+    assert torch.cuda.max_memory_reserved() - before + mapped <= sum(plan.parts.values())
+    assert torch.cuda.memory_reserved() - before < plan.parts["weights"] and not any(one() for one in ranges)
 
 
 @pytest.mark.parametrize("backend", ["triton", "fa", "fi", "trtllm"])
@@ -285,3 +294,19 @@ def test_nan_in_a_freed_page_does_not_reach_its_next_owner(folder, backend):
             llm._engine.executor.runner.model.embedding.weight[7] = torch.nan
         assert "NaN" in llm.generate([7] * 250, params)[0]["error"]
         assert llm.generate([5] * 3, params) == [expected]
+
+
+@pytest.mark.parametrize("model", ["folder", "hybrid_folder"])
+def test_sleep_unmaps_the_weights_and_the_cache_and_the_graphs_survive_it(request, model, monkeypatch):
+    params = SamplingParams(max_tokens=9, ignore_eos=True, logprobs=2)
+    with LLM(request.getfixturevalue(model), "bfloat16", num_pages=16384, max_running_requests=16) as llm:
+        expected, parts = llm.generate(PROMPTS[1], params), llm._engine.executor.memory.parts
+        assert mapped_bytes(llm) >= 0.99 * (parts["weights"] + parts["KV"] + parts.get("states", 0))
+        for _ in range(2):
+            llm.sleep()
+            assert mapped_bytes(llm) == 0
+            with monkeypatch.context() as patch, pytest.raises(RequestError, match=r"asleep: .* are free"):
+                patch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+                llm.wake_up()
+            llm.wake_up()
+            assert llm.generate(PROMPTS[1], params) == expected

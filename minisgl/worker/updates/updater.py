@@ -6,6 +6,7 @@ from collections.abc import Callable
 import safetensors.torch
 import torch
 
+from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.changes import (
     Adapter,
@@ -15,6 +16,8 @@ from minisgl.core.changes import (
     LoadTensors,
     ReceiveTensors,
     SetAdapters,
+    Sleep,
+    Wake,
     WorkerChange,
 )
 from minisgl.core.errors import one_line
@@ -29,11 +32,12 @@ logger = logging.getLogger(__name__)
 
 class Updater:
     def __init__(
-        self, runners: list[ModelRunner], checkpoint: Checkpoint, adapters: Adapters | None, seconds: float
+        self, runners: list[ModelRunner], checkpoint: Checkpoint, adapters: Adapters | None, config: Config
     ) -> None:
-        """`runners` has the model, and its MTP layer if that runs. A trainer gets `seconds` for each call."""
-        self.runners, self.checkpoint, self.adapters, self.seconds = runners, checkpoint, adapters, seconds
-        self.runtime = runners[0].setup.runtime
+        """`runners` has the model, and then any drafter, whose weights are updated only if it is MTP."""
+        self.checkpoint, self.adapters, self.seconds = checkpoint, adapters, config.step_timeout
+        self.runners = runners if config.speculative_algorithm == "mtp" else runners[:1]
+        self.runtime, self.memories = runners[0].setup.runtime, [runner.memory for runner in runners]
         self.trainers: dict[str, TrainerGroup] = {}
 
     def apply(self, change: WorkerChange) -> Applied:
@@ -78,6 +82,12 @@ class Updater:
                 return []
             case ReceiveTensors():
                 return [from_tensors(self.runners, self._receive(change), self.checkpoint)]
+            case Sleep(parts):
+                releases = [memory[part].release for memory in self.memories for part in parts]
+                return [*releases, torch.cuda.empty_cache]
+            case Wake(parts):  # a trainer in this process may have left its memory in PyTorch's cache
+                restores = [memory[part].restore for memory in self.memories for part in parts]
+                return [torch.cuda.empty_cache, *restores]
 
     def _set_adapters(self, kept: list[str], new: list[Adapter]) -> Write:
         adapters = self.adapters

@@ -19,6 +19,7 @@ from minisgl.core.messages import Submission
 from minisgl.core.pooling import PoolingParams, floats_of, no_output, require_task
 from minisgl.server.engine_client.client import EngineClient
 from minisgl.server.http.bodies import json_route, parse
+from minisgl.server.protocols.common.adapters import chosen_adapter
 from minisgl.server.protocols.common.reply import WhileConnected
 from minisgl.server.protocols.common.sampling_fields import CacheSalt
 
@@ -149,6 +150,7 @@ def routes(client: EngineClient) -> APIRouter:
     def embeddings(fields: Any) -> Response:
         require_task(client.pooling, "embed")
         body = parse(fields, EmbeddingsBody, _UNSUPPORTED)
+        _refuse_adapters(client, fields)
         are_ids = [isinstance(item, int) for item in body.input] if isinstance(body.input, list) else [True]
         if any(are_ids) and not all(are_ids):
             raise RequestError("input mixes token ids with whole inputs", "input")
@@ -174,6 +176,7 @@ def routes(client: EngineClient) -> APIRouter:
     def rerank(fields: Any) -> Response:
         require_task(client.pooling, "score")
         body = parse(fields, RerankBody, _UNSUPPORTED)
+        _refuse_adapters(client, fields)
         texts = [one if isinstance(one, str) else one.text for one in body.documents]
 
         def to_body(results: list[Completion]) -> dict[str, Any]:
@@ -198,6 +201,7 @@ def routes(client: EngineClient) -> APIRouter:
     def score(fields: Any) -> Response:
         require_task(client.pooling, "score")
         body = parse(fields, ScoreBody, _UNSUPPORTED | {"max_tokens_per_doc": ()})
+        _refuse_adapters(client, fields)
 
         def to_body(results: list[Completion]) -> dict[str, Any]:
             data = [
@@ -209,6 +213,11 @@ def routes(client: EngineClient) -> APIRouter:
         return _PooledReply(client, body.submissions(*body.pairs()), to_body)
 
     return router
+
+
+def _refuse_adapters(client: EngineClient, fields: dict[str, Any]) -> None:
+    if chosen_adapter(client, fields):
+        raise RequestError("adapters only generate; this route takes the base model", "model")
 
 
 def _as_base64(pooled: bytes) -> str:
