@@ -12,7 +12,7 @@ from torch import Tensor
 from minisgl.checkpoint.loader import fit_to_files
 from minisgl.checkpoint.weight_files import WeightFiles
 from minisgl.config import Config
-from minisgl.console import progress
+from minisgl.console import waiting_for
 from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
@@ -202,12 +202,14 @@ class Worker:
         """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
         capacity, graph_rows = self.capacity, self.memory.max_graph_rows
         plans = list(warm_up_plans(capacity)) if self.device.type == "cuda" else []
+        if plans:
+            from minisgl_kernels.compilation_triton import compile_only
+
+            with waiting_for("the kernels to compile"), compile_only(self.device):
+                self._submit_dummies(plans)
         if plans and self.runner.images:
             plans += image_plans(capacity, self.runner.images.largest_image())
-        for plan in progress(plans, "Compiling kernels") if plans else ():
-            self.submit(plan)
-            if plan.awaits_masks:
-                self.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(self.sampler.vocab_size)))
+        self._submit_dummies(plans)
         self.runner.capture(capacity, graph_rows)
         if self.speculator:
             self.speculator.capture(graph_rows)
@@ -215,3 +217,9 @@ class Worker:
             self.submit(plans[0])  # the largest must also fit beside the graphs
             gc.collect()  # or all that loading made would set off a slow collection under a request
         self.drain()
+
+    def _submit_dummies(self, plans: list[StepPlan]) -> None:
+        for plan in plans:
+            self.submit(plan)
+            if plan.awaits_masks:
+                self.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(self.sampler.vocab_size)))

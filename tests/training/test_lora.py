@@ -174,7 +174,9 @@ def test_the_plan_counts_the_adapters(tiny_llama):
 def test_real_weights(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     models = [write_adapter(name, tmp_path / str(seed), seed, 0.02) for seed in range(2)] + [load(name)]
-    with LLM(name, "float32", lora_modules=[f"{seed}={tmp_path / str(seed)}" for seed in range(2)]) as llm:
+    with LLM(
+        name, "float32", num_pages=512, lora_modules=[f"{seed}={tmp_path / str(seed)}" for seed in range(2)]
+    ) as llm:
         prompt = llm.tokenizer.encode("The capital of France is")
         params = SamplingParams(max_tokens=12, logprobs=5)
         outputs = llm.generate([prompt] * 3, params, lora=["0", "1", None])

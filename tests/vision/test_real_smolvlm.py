@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
-from playwright.sync_api import expect, sync_playwright
 
 from tests.servers import Server
 from tests.vision.checkpoints import data_url, file_of, user
@@ -59,7 +58,8 @@ def expected():
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(MODEL, "--dtype", "float32", "--override-generation-config", '{"temperature": 0}') as server:
+    flags = "--dtype", "float32", "--num-pages", 8192
+    with Server(MODEL, *flags, "--override-generation-config", '{"temperature": 0}') as server:
         yield server
 
 
@@ -89,6 +89,8 @@ def test_the_chat_page(server, expected):
     image, question = CASES["red"]
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import expect, sync_playwright
+
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.goto(server.url)
