@@ -16,7 +16,7 @@ _MAX_THREADS = 16  # more would only wait for the GIL
 
 
 @contextmanager
-def compile_only(device: torch.device) -> Iterator[None]:
+def compile_only() -> Iterator[None]:
     """In this block, a launch queues its kernel for compilation, and runs nothing. Its end waits for them.
 
     The block's results mean nothing. A kernel that can't be compiled raises its error when it is launched.
@@ -30,10 +30,10 @@ def compile_only(device: torch.device) -> Iterator[None]:
 
         return queue if threading.get_ident() == thread else launcher_of(function, grid)
 
-    def load(kernel: Any) -> None:
-        """Has the C compiler build the kernel's launcher, which also takes a while."""
-        with torch.cuda.device(device):
-            _ = kernel.result().run
+    def build_launcher(future: Any) -> None:
+        """Fills Triton's cache on disk. Threads that load launchers at once can get each other's."""
+        kernel = future.result()
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         with (
@@ -42,7 +42,7 @@ def compile_only(device: torch.device) -> Iterator[None]:
             _ZeroedOutputs(),
         ):
             yield
-        pool.map(load, [one for one in kernels.values() if isinstance(one, triton.FutureKernel)])
+        pool.map(build_launcher, [one for one in kernels.values() if isinstance(one, triton.FutureKernel)])
 
 
 class _ZeroedOutputs(TorchFunctionMode):

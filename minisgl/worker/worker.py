@@ -205,7 +205,7 @@ class Worker:
         if plans:
             from minisgl_kernels.compilation_triton import compile_only
 
-            with waiting_for("the kernels to compile"), compile_only(self.device):
+            with waiting_for("the kernels to compile"), compile_only():
                 self._submit_dummies(plans)
         if plans and self.runner.images:
             plans += image_plans(capacity, self.runner.images.largest_image())
