@@ -100,7 +100,8 @@ class ImageRunner:
         else:
             indices = pixels.view(len(pixels), 3, -1) + channels[:, None]
         inputs["pixel_values"] = levels.flatten().index_select(0, indices.flatten()).view(pixels.shape)
-        rows: Tensor = self.tower(**inputs)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or float32 would keep 10 bits
+            rows: Tensor = self.tower(**inputs)
         return rows.to(self.dtype)
 
     def _splice(self, plan: StepPlan, work: ImageWork) -> ImageInputs:

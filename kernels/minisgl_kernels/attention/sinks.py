@@ -19,6 +19,8 @@ def attend_with_sinks(
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=grouped)
     scale = scale or dim**-0.5
     q, k, v = F.pad(q, (0, _PADDING)), F.pad(k, (0, _PADDING, 0, 1)), F.pad(v, (0, _PADDING, 0, 1))
-    q[..., dim], k[..., -1, dim] = sinks / scale, 1
+    scores = sinks.float() / scale
+    # A second dimension takes what rounding leaves of the score: in bfloat16, up to 3% of the sink's weight.
+    q[..., dim], q[..., dim + 1], k[..., -1, dim : dim + 2] = scores, scores - scores.to(q.dtype), 1
     visible = None if visible is None else F.pad(visible, (0, 1), value=True)
     return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=grouped)[..., :dim]
