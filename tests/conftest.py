@@ -29,6 +29,15 @@ def quick_collections():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def shares_the_gpu():
+    """PyTorch would keep a reference's gigabytes from the other pytest workers."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """A folder that all tests share, and so none may change."""

@@ -16,11 +16,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def reference_model(folder, dtype=torch.float32):
-    return (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
-        .to(DEVICE)
-        .eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
     )
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 takes 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model.to(DEVICE).eval()
 
 
 @torch.inference_mode()

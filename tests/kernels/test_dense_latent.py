@@ -47,12 +47,13 @@ def check(backend, counts, lengths, num_decodes, fp8=False):
     plan = backend.plan(Rows(paged, lengths, starts, PAGE_SIZE), num_decodes, len(counts) - num_decodes)
     actual = plan(queries, cache, kv_up, spec.scale).float()
     for at, start, count in zip(places, starts, counts, strict=False):
-        expanded = ((cache.latents.float()[at] * gain) @ kv_up.float().T).view(len(at), heads, -1)
-        keys, values = expanded.split([spec.head_dim - rotary, spec.value_dim], 2)
-        keys = torch.cat([keys, cache.rotary_keys[at, None].expand(-1, heads, -1)], 2)
-        scores = torch.einsum("qhd,khd->hqk", queries[start : start + count].float(), keys) * spec.scale
         visible = torch.ones(count, len(at), dtype=torch.bool).tril(len(at) - count)
-        expected = torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(2), values)
+        own, expected = cache.latents.float()[at] * gain, torch.empty_like(actual[start : start + count])
+        for head, up in enumerate(kv_up.float().chunk(heads)):  # all at once would take tens of GB
+            keys, values = (own @ up.T).split([spec.head_dim - rotary, spec.value_dim], 1)
+            keys = torch.cat([keys, cache.rotary_keys[at]], 1)
+            scores = queries[start : start + count, head].float() @ keys.T * spec.scale
+            expected[:, head] = scores.where(visible, -torch.inf).softmax(1) @ values
         error = (actual[start : start + count] - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
         assert error.max() <= TOLERANCE[dtype]
     return plan
@@ -105,5 +106,6 @@ def test_only_a_long_chunk_of_a_long_prompt_gives_up_its_graph():
 def test_real_sizes(dtype, fp8, heads, nope, value):
     backend = backend_for(heads, nope, 64, value, 512, dtype, True)
     check(backend, [1], [40_000], 1, fp8)
+    backend.slice_keys = min(backend.slice_keys, 8192)  # with few heads, one slice would hold all the rows
     plan = check(backend, [1, 1, 1, 700, 30, 900], [9000, 1, 70, 700, 5000, 20_000], 3, fp8)
     assert len(plan.slices) > 1

@@ -11,6 +11,7 @@ from minisgl.core import RequestError, StartupError
 from tests.checkpoints import EOS, byte_tokenizer, edit_json, edit_tensors, write_checkpoint
 from tests.pooling.checkpoints import write_modules
 
+TWO_RANKS = {"tp": 2, "gpu_ids": "0,0" if torch.cuda.is_available() else None}
 FLAGS = {"dtype": "float32", "max_prefill_length": 37, "num_pages": 2048, "max_running_requests": 4}
 TEXTS = ["A shared opening, long enough for some pages. " + end for end in ("Cats", "Dogs and birds")] + [
     "Hi"
@@ -52,7 +53,7 @@ def test_an_embedding_model_is_found_by_its_files(embedder):
 
 
 @pytest.mark.parametrize(
-    "flags", [{"is_embedding": True}, pytest.param({"task": "embed", "tp": 2}, marks=pytest.mark.slow)]
+    "flags", [{"is_embedding": True}, pytest.param({"task": "embed"} | TWO_RANKS, marks=pytest.mark.slow)]
 )
 def test_or_by_a_flag(embedder, flags):
     folder, states = embedder

@@ -88,7 +88,7 @@ def assert_equals_plain(plain, folder, pool, ranks, overlaps=True, **flags):
 
 
 def test_draft_tokens_follow_acceptance_and_load(tiny_llama, monkeypatch):
-    with LLM(tiny_llama, "float32", num_pages=2048, speculative_algorithm="ngram") as llm:
+    with LLM(tiny_llama, "float32", device="cpu", num_pages=2048, speculative_algorithm="ngram") as llm:
         totals, repeating = llm._engine.scheduler.totals, SamplingParams(logit_bias={65: 100}, max_tokens=200)
         llm.generate([[1]], repeating)
         assert totals.accepted_tokens == totals.proposed_tokens and totals.steps < 40

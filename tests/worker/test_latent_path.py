@@ -36,6 +36,9 @@ FAMILIES = {
         "num_key_value_heads": 20,
         "qk_nope_head_dim": 192,
         "v_head_dim": 256,
+        # All are chosen, or rounding would change the choice, and hide a fault in its noise.
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
     },
 }
 
