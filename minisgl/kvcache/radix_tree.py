@@ -21,16 +21,24 @@ class RadixTree:
         self.pages: list[dict[int, int]] = [{} for _ in range(num_groups)]  # by group, then by node
         self.owners: dict[int, tuple[int, int]] = {}  # each cached page's group and node
         self._ids = itertools.count()
+        self._last_match: tuple[str, list[int], list[int]] = "", [], []  # its salt, tokens and nodes
 
     def match(self, salt: str, tokens: list[int], max_pages: int) -> list[int]:
         """The nodes of the longest known prefix of `tokens`. Their pages may have been evicted."""
-        nodes: list[int] = []
-        parent: int | str = salt
-        pages = zip(*[iter(tokens)] * self.page_size, strict=False)  # lazily, a tuple of tokens for each
-        for page in itertools.islice(pages, max_pages):
+        # Requests behind one system prompt come in runs, and comparing tokens is quicker than hashing them.
+        last_salt, known, nodes = self._last_match
+        is_alive = 0 < len(nodes) <= max_pages and nodes[-1] in self.edges
+        nodes = list(nodes) if is_alive and salt == last_salt and tokens[: len(known)] == known else []
+        parent, rest = (
+            nodes[-1] if nodes else salt,
+            itertools.islice(tokens, len(nodes) * self.page_size, None),
+        )
+        pages = zip(*[rest] * self.page_size, strict=False)  # lazily, a tuple of tokens for each
+        for page in itertools.islice(pages, max_pages - len(nodes)):
             if (node := self.children.get((parent, page))) is None:
                 break
             nodes.append(parent := node)
+        self._last_match = salt, tokens[: len(nodes) * self.page_size], list(nodes)
         return nodes
 
     def insert(self, parent: int | str, tokens: list[int], index: int) -> int:
