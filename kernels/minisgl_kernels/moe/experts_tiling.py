@@ -55,7 +55,7 @@ def four_bit_tiling(pairs: int, experts: int, large: bool) -> GroupedTiling:
     if pairs <= 24 * experts:
         return GroupedTiling(32, 128, 128, stages=3)
     if large and pairs > 64 * experts:
-        return GroupedTiling(128, 128, 128, stages=4, warps=8)
+        return GroupedTiling(128, 128, 128, stages=3)
     return INVARIANT_FOUR_BIT_TILING
 
 
