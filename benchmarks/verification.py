@@ -37,10 +37,17 @@ def step_ms(folder: str, **flags: Any) -> float:
         if flags:
             always_draft(llm)
         totals = llm._engine.scheduler.totals
-        for count in (32, 512):  # the first warms up
+        runs = []
+        for count in (
+            32,
+            32,
+            512,
+        ):  # the first warms up, and the second takes the prompt's time off the third
             steps, start = totals.steps, time.perf_counter()
             llm.generate([[1] * 128], SamplingParams(logit_bias={1: 100}, max_tokens=count))
-        return round(1000 * (time.perf_counter() - start) / (totals.steps - steps), 3)
+            runs.append((time.perf_counter() - start, totals.steps - steps))
+        (short, few), (long, many) = runs[1:]
+        return round(1000 * (long - short) / (many - few), 3)
 
 
 def main() -> None:

@@ -19,6 +19,13 @@ def wait_for_inputs() -> None:
 
 
 @triton.jit
+def launch_next() -> None:
+    """Allow the next kernel to launch at once. It must then read nothing but weights before it waits."""
+    if cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(addresses: tl.tensor) -> None:
     """Start loading the 128-byte cache lines at these addresses into L2."""
     if cuda_capability_geq(9, 0):

@@ -8,9 +8,10 @@ from torch import Tensor
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.gemm.lora import SPLIT_K, TILE_TOKENS
-from minisgl_kernels.pdl_triton import prefetch, wait_for_inputs
+from minisgl_kernels.pdl_triton import launch_next, wait_for_inputs
 
-_BLOCK_RANK, _BLOCK_N = 16, 256
+_BLOCK_RANK, _MAX_EXPAND_RANK, _BLOCK_N = 16, 64, 256
+_FEW_ROWS = 64  # up to here the kernels are bound by latency
 
 
 @triton.jit
@@ -25,7 +26,13 @@ def _shrink(
     TOKENS: tl.constexpr,
     SPLIT_K: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    """With OVERLAPS it runs beside the layer's own GEMM, which has waited for the same inputs."""
+    if OVERLAPS:
+        launch_next()
+    else:
+        wait_for_inputs()
     tile, split, rows = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TOKENS)
     adapter = tl.load(tiles + tile * (1 + TOKENS)).to(tl.int64)
     if adapter >= 0:
@@ -33,10 +40,11 @@ def _shrink(
         ranks = (tl.program_id(2) * BLOCK_RANK + tl.arange(0, BLOCK_RANK))[None, :]
         k = split * SPLIT_K + tl.arange(0, SPLIT_K)
         w = tl.load(a + (adapter * RANK + ranks) * K + k[:, None], (ranks < RANK) & (k[:, None] < K), 0.0)
-        wait_for_inputs()
-        x = tl.load(inputs + tokens * STRIDE + k[None, :], (tokens >= 0) & (k[None, :] < K), 0.0)
+        real = (tokens >= 0) & (k[None, :] < K)
+        x = tl.load(inputs + tokens * STRIDE + k[None, :], real, 0.0, cache_modifier=".cg")
         total = tl.dot(x, w, input_precision="ieee")
         places = ((tile * tl.num_programs(1) + split) * TOKENS + rows[:, None]) * RANK + ranks
+        wait_for_inputs()
         tl.store(partials + places, total, (tokens >= 0) & (ranks < RANK))
     else:
         wait_for_inputs()
@@ -62,35 +70,38 @@ def _expand(
         tokens = tl.load(tiles + tile * (1 + TOKENS) + 1 + rows).to(tl.int64)[:, None]
         columns = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
         places, inside = out + tokens * STRIDE + columns, (tokens >= 0) & (columns < N)
-        for first in range(0, RANK, 64):
-            prefetch(b + (adapter * N + tl.minimum(columns, N - 1)) * RANK + first)
+        ranks, b = tl.arange(0, BLOCK_RANK), b + (adapter * N + columns) * RANK
+        w = tl.load(b + ranks[:, None], (columns < N) & (ranks[:, None] < RANK), 0.0)
         wait_for_inputs()
         total = tl.load(places, inside, 0.0).to(tl.float32)
         for first in range(0, RANK, BLOCK_RANK):
-            ranks = first + tl.arange(0, BLOCK_RANK)
-            low_rank = tl.zeros((TOKENS, BLOCK_RANK), tl.float32)
+            low_rank, own = tl.zeros((TOKENS, BLOCK_RANK), tl.float32), first + ranks
             for split in tl.static_range(SPLITS):
-                at = ((tile * SPLITS + split) * TOKENS + rows[:, None]) * RANK + ranks[None, :]
-                low_rank += tl.load(partials + at, (tokens >= 0) & (ranks[None, :] < RANK), 0.0)
-            at_b = (adapter * N + columns) * RANK + ranks[:, None]
-            w = tl.load(b + at_b, (columns < N) & (ranks[:, None] < RANK), 0.0)
+                at = ((tile * SPLITS + split) * TOKENS + rows[:, None]) * RANK + own[None, :]
+                low_rank += tl.load(partials + at, (tokens >= 0) & (own[None, :] < RANK), 0.0)
             total = tl.dot(low_rank.to(w.dtype), w, total, input_precision="ieee")
+            if RANK > BLOCK_RANK:
+                following = own[:, None] + BLOCK_RANK
+                w = tl.load(b + following, (columns < N) & (following < RANK), 0.0)
         tl.store(places, total, inside)
     else:
         wait_for_inputs()
 
 
 def add_lora(inputs: Tensor, a: Tensor, b: Tensor, tiles: Tensor, out: Tensor) -> None:
+    """Call it straight after the GEMM that has read `inputs` and written `out`."""
     (adapters, rank, k), n = a.shape, b.shape[1]
     count, splits = min(len(inputs), len(inputs) // TILE_TOKENS + adapters), cdiv(k, SPLIT_K)
     partials = inputs.new_empty(count, splits, TILE_TOKENS, rank, dtype=torch.float32)
     pdl = card_of(inputs.device).supports_pdl
     _shrink[(count, splits, cdiv(rank, _BLOCK_RANK))](
         *(inputs, a, tiles, partials, inputs.stride(0), k, rank, TILE_TOKENS, SPLIT_K, _BLOCK_RANK),
+        OVERLAPS=len(inputs) <= _FEW_ROWS,
         launch_pdl=pdl,
     )
+    block_rank = min(_MAX_EXPAND_RANK, max(_BLOCK_RANK, 1 << (rank - 1).bit_length()))
     _expand[(count, cdiv(n, _BLOCK_N))](
-        *(partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, _BLOCK_N, _BLOCK_RANK),
+        *(partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, _BLOCK_N, block_rank),
         launch_pdl=pdl,
     )
 
