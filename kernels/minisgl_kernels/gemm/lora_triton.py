@@ -70,8 +70,8 @@ def _expand(
         tokens = tl.load(tiles + tile * (1 + TOKENS) + 1 + rows).to(tl.int64)[:, None]
         columns = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
         places, inside = out + tokens * STRIDE + columns, (tokens >= 0) & (columns < N)
-        ranks, b = tl.arange(0, BLOCK_RANK), b + (adapter * N + columns) * RANK
-        w = tl.load(b + ranks[:, None], (columns < N) & (ranks[:, None] < RANK), 0.0)
+        ranks, factors = tl.arange(0, BLOCK_RANK), b + (adapter * N + columns) * RANK
+        w = tl.load(factors + ranks[:, None], (columns < N) & (ranks[:, None] < RANK), 0.0)
         wait_for_inputs()
         total = tl.load(places, inside, 0.0).to(tl.float32)
         for first in range(0, RANK, BLOCK_RANK):
@@ -82,7 +82,7 @@ def _expand(
             total = tl.dot(low_rank.to(w.dtype), w, total, input_precision="ieee")
             if RANK > BLOCK_RANK:
                 following = own[:, None] + BLOCK_RANK
-                w = tl.load(b + following, (columns < N) & (following < RANK), 0.0)
+                w = tl.load(factors + following, (columns < N) & (following < RANK), 0.0)
         tl.store(places, total, inside)
     else:
         wait_for_inputs()
@@ -102,6 +102,7 @@ def add_lora(inputs: Tensor, a: Tensor, b: Tensor, tiles: Tensor, out: Tensor) -
     block_rank = min(_MAX_EXPAND_RANK, max(_BLOCK_RANK, 1 << (rank - 1).bit_length()))
     _expand[(count, cdiv(n, _BLOCK_N))](
         *(partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, _BLOCK_N, block_rank),
+        num_stages=1,
         launch_pdl=pdl,
     )
 
