@@ -47,7 +47,7 @@ class Block(nn.Module):
         """h = x + attention(norm(x)), then h + mlp(norm(h)), in place. GEMMs fuse the norms and sums."""
         residual = x if kept is None else x.index_select(0, kept)
         h = self.mixer(self.mixer_norm(x), cos_sin, view, kept, residual)
-        return self.mlp(self.mlp_norm(h), residual=h)
+        return self.mlp(self.mlp_norm(h), residual=h) if len(h) else h
 
 
 def _build_mixer(name: str, spec: LayerSpec, hidden_size: int, runtime: Runtime) -> Mixer[Any]:

@@ -110,6 +110,22 @@ def test_tritons_kernels_on_steps_padded_as_for_graphs(tmp_path, replayed, name)
     assert any(plan.follows_drafts and streams_of(plan) for _, plan in replayed)
 
 
+@pytest.mark.parametrize("name", ["eagle3", "deepseek_v3"])
+def test_a_crowd_leaves_the_drafter_its_kv(tmp_path, name):
+    """A large batch runs only as much of the drafter as writes the KV, which later steps must find."""
+    (folder, flags, _), states = make_case(name, tmp_path), []
+    sizes = {"num_pages": 4096, "max_running_requests": 100, "max_prefill_length": 512, "graph": 100}
+    with LLM(folder, "float32", **flags, **sizes) as llm:
+        llm._engine.speculation.choose_counts = lambda *_: {}
+        for others in (99, 0):
+            llm._engine.scheduler.reset()
+            params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in [12] + [8] * others]
+            llm.generate(random_prompts([3] * len(params)), params)
+            states.append(llm._engine.executor.speculator.drafter.states[0].clone())
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+    assert states[0].any()
+
+
 @pytest.mark.parametrize(
     ("family", "skip"), [("deepseek_v3", ["eh_proj"]), ("qwen3_5_moe", ["mtp.fc", "gate."])]
 )

@@ -67,6 +67,8 @@ class Attention(Mixer[Attend]):
             value_norm=spec.value_norm,
             query_scaling=scaling and (view.positions, scaling.beta, scaling.original_length),
         )
+        if kept is not None and residual is not None and not len(kept):
+            return residual
         attended = torch.empty_like(queries)
         view.attend(queries, keys, values, attended, sinks=self.sinks)
         if self.kv_scales is not None:

@@ -82,6 +82,8 @@ class LatentAttention(Mixer[LatentPlan | DenseLatentPlan]):
         query_latents = self.q_norm(self.q_down(hidden)) if spec.query_rank else inputs
         if self.indexer:
             self.indexer(hidden, query_latents, cos_sin, self.cache["index_keys"], view)
+        if kept is not None and not len(kept):
+            return residual
         queries = self.q_up(query_latents).view(len(hidden), self.heads, -1)
         self.kernels.rotate_pairs(rotary_queries := queries[..., nope:], cos_sin, spec.rope.adjacent)
         if isinstance(view.attend, DenseLatentPlan):

@@ -41,7 +41,7 @@ class _FirstBlock(Block):
             kept,
             residual if kept is None else residual.index_select(0, kept),
         )
-        return self.mlp(self.mlp_norm(h), residual=h)
+        return self.mlp(self.mlp_norm(h), residual=h) if len(h) else h
 
 
 class _Head(ReplicatedLinear):
