@@ -126,7 +126,7 @@ class EngineClient:
         with self._room_for(1, "body") as [id]:
             try:
                 return await self._answer(
-                    id, "tokenizer", lambda: self._tokenizers.put(id, Query(id, question))
+                    id, "tokenizer", lambda: self._tokenizers.put(id, Query(id, question)), _ANSWER_SECONDS
                 )
             finally:
                 self._tokenizers.withdraw([id])
@@ -134,7 +134,7 @@ class EngineClient:
     async def flush_cache(self) -> None:
         """Empty the prefix cache, and wait until the scheduler has done so."""
         id, self._next_id = self._next_id, self._next_id + 1
-        await self._answer(id, "scheduler", lambda: self._scheduler.send([FlushCache(id)]))
+        await self._answer(id, "scheduler", lambda: self._scheduler.send([FlushCache(id)]), _ANSWER_SECONDS)
 
     async def apply(self, change: Change) -> str:
         """Has the engine make a change, however long that takes. Returns the weights' version after it."""
@@ -212,9 +212,7 @@ class EngineClient:
         self._scheduler.close()
         self._tokenizers.close()
 
-    async def _answer(
-        self, id: int, role: str, send: Callable[[], None], seconds: float | None = _ANSWER_SECONDS
-    ) -> Any:
+    async def _answer(self, id: int, role: str, send: Callable[[], None], seconds: float | None) -> Any:
         """Sends a message to another process, and waits for the `Answer` with this id."""
         await self.ready()
         self._asked[id] = asyncio.Queue()
