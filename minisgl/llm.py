@@ -4,7 +4,6 @@ import asyncio
 import gc
 import itertools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from tqdm import tqdm
 
 from minisgl.checkpoint.adapter_files import first_adapters, read_adapter
 from minisgl.checkpoint.checkpoint import open_checkpoint
@@ -43,10 +41,7 @@ from minisgl.core.inputs import (
     read_prompt,
 )
 from minisgl.core.messages import (
-    Abort,
-    Admitted,
     Chat,
-    Failed,
     Rejected,
     Request,
     Submission,
@@ -60,12 +55,11 @@ from minisgl.engine.grammars import Grammars
 from minisgl.engine.worker_group import WorkerGroup
 from minisgl.flags.keywords import parse_keywords
 from minisgl.media.parts import ImageParts
+from minisgl.offline import complete
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from minisgl.text.tokenization.tokenizer import load_tokenizer
 from minisgl.worker.selection import make_worker
-
-_NEVER = 2**31 - 1
 
 Params = ParamsInput | Sequence[ParamsInput] | None
 Lora = str | list[str | None] | None  # an adapter's name, for all prompts or for each
@@ -311,8 +305,8 @@ class LLM:
                 raise _refusal(str(error), error.param, index, len(prompts)) from None
             prompt_indices |= dict.fromkeys(ids, index)
 
-        with self._own_turn() as engine, _without_full_collections():
-            result = self._complete(engine, requests, use_tqdm)
+        with self._own_turn() as engine:
+            result = complete(engine, self._detokenizer, requests, use_tqdm)
         if isinstance(result, Rejected):
             if result.transient:
                 raise EngineError(result.message)
@@ -321,59 +315,6 @@ class LLM:
             (completion, request, prompt_indices[request.id])
             for completion, request in zip(result, requests, strict=True)
         ]
-
-    def _complete(
-        self, engine: Engine, requests: list[Request], use_tqdm: bool | None
-    ) -> list[Completion] | Rejected:
-        """Runs until the engine is idle. If it rejects one of the requests, the others are aborted."""
-        if engine.control.asleep:
-            return Rejected(0, "this LLM is asleep; call wake_up", None, transient=True)
-        completions = {request.id: Completion() for request in requests}
-        inbox: list[Request | Abort] = [*requests]
-        rejected = None
-        with _progress_bar(len(requests), use_tqdm) as count_one:
-            while inbox or not engine.is_idle:
-                events, aborts = self._detokenizer.convert(engine.accept(inbox) if inbox else engine.step())
-                inbox = [*aborts]
-                for event in events:
-                    completion = completions[event.id]
-                    if isinstance(event, Rejected):
-                        if not rejected:
-                            rejected, inbox = event, [Abort(id) for id in completions]
-                    elif isinstance(event, Admitted):
-                        completion.num_prompt_tokens = event.num_prompt_tokens
-                    elif isinstance(event, Failed):
-                        completion.finish_reason, completion.error = "abort", event.message
-                        count_one()
-                    else:
-                        completion.add(event)
-                        if event.finish_reason:
-                            count_one()
-        return rejected or list(completions.values())
-
-
-@contextmanager
-def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[], object]]:
-    """Yields a function that counts a finished request. By default only a terminal gets a bar, after 2 s."""
-    if not (sys.stderr and sys.stderr.isatty() if wanted is None else wanted):
-        yield lambda: None  # even a disabled bar adds to a short call's latency
-        return
-    with tqdm(total=total, desc="Generating", unit="request", delay=0 if wanted else 2) as bar:
-        yield bar.update
-
-
-@contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Suspends full garbage collections, which walk all of torch's objects and leave the GPU idle."""
-    young, middle, full = gc.get_threshold()
-    if full == _NEVER:  # another thread's LLM has the caller's value, and may restore it at any moment
-        yield
-        return
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, full)
 
 
 def _refusal(message: str, param: str | None, index: int, num_prompts: int) -> RequestError:

@@ -1,4 +1,4 @@
-"""Chooses, once at the start, between each kernel's PyTorch reference and its Triton twin."""
+"""Chooses, once at the start, between each kernel's PyTorch reference and its Triton or Numba twin."""
 
 import importlib
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.lora import add_lora, invariant_add_lora
+from minisgl_kernels.gemm.panels import panel_linear
 from minisgl_kernels.latent.absorbed import KVSplits, absorbed_attention, split_latent_rows
 from minisgl_kernels.latent.expanded import expanded_attention
 from minisgl_kernels.latent.indexer import choose_keys
@@ -50,6 +51,7 @@ class Kernels(NamedTuple):
     soft_cap: Callable[[Tensor, float], None]
     activate_and_multiply: Callable[..., Tensor]
     linear: Gemm
+    panel_linear: Gemm
     fp8_linear: Gemm
     four_bit_linear: Gemm
     unfused: Callable[..., Tensor]  # with a `BareGemm` as its first argument, it is a `Gemm`
@@ -85,6 +87,8 @@ class Kernels(NamedTuple):
     verify_draft_tokens: Callable[..., Tensor]
     log_softmax: Callable[[Tensor], Tensor]
 
+    decodes_on_cpu: bool = False  # `decode_attention` is Numba's
+
 
 def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: bool = False) -> Kernels:
     """Choose Triton's kernels or PyTorch's, for the experts and for all else, batch-invariant or not.
@@ -101,6 +105,7 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         if invariant and not triton
         else twin(activate_and_multiply),
         linear=twin(invariant_linear if invariant else linear),
+        panel_linear=panel_linear,
         fp8_linear=twin(invariant_fp8_linear if invariant else fp8_linear),
         four_bit_linear=twin(invariant_four_bit_linear if invariant else four_bit_linear),
         unfused=invariant_unfused if invariant else unfused,
@@ -133,12 +138,36 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
     )
 
 
-def triton_twin(kernel: Kernel) -> Kernel:
-    """Return a PyTorch reference's Triton twin: the function of the same name in `<module>_triton.py`.
+def with_numba(kernels: Kernels, with_cache: bool) -> Kernels:
+    """Swap in a CPU's compiled kernels. Those `with_cache` take float32 and bfloat16 caches."""
+    kernels = kernels._replace(
+        panel_linear=numba_twin(panel_linear),
+        gather_inputs=numba_twin(gather_inputs),
+        sample=numba_twin(sample),
+    )
+    if not with_cache:
+        return kernels
+    return kernels._replace(
+        rotate_and_cache=numba_twin(rotate_and_cache),
+        decode_attention=numba_twin(decode_attention),
+        decodes_on_cpu=True,
+    )
 
-    It is imported only now, because a CPU build of torch comes without Triton.
+
+def triton_twin(kernel: Kernel) -> Kernel:
+    return _twin(kernel, "triton")
+
+
+def numba_twin(kernel: Kernel) -> Kernel:
+    return _twin(kernel, "numba")
+
+
+def _twin(kernel: Kernel, library: str) -> Kernel:
+    """Return a PyTorch reference's twin: the function of the same name in `<module>_<library>.py`.
+
+    It is imported only now, because a CPU build of torch comes without Triton, and a GPU needs no Numba.
     """
-    return cast(Kernel, getattr(importlib.import_module(f"{kernel.__module__}_triton"), kernel.__name__))
+    return cast(Kernel, getattr(importlib.import_module(f"{kernel.__module__}_{library}"), kernel.__name__))
 
 
 def _reference(kernel: Kernel) -> Kernel:

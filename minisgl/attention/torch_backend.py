@@ -1,10 +1,9 @@
-"""Plain PyTorch, for any device: rows are batched by length, and read their KV through the page table."""
+"""Plain PyTorch, for any device: rows are batched by length. A CPU decodes in a compiled kernel if it can."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
@@ -17,15 +16,18 @@ _GATHERED_TOKENS = 8192  # bounds the copy that one call makes, unless a single 
 
 class TorchBackend(AttentionBackend):
     name = "torch"
-    works_in_graphs = False
 
     def __init__(self, shape: AttentionShape) -> None:
-        self.scale = shape.scale
+        self.scale, self.kernels = shape.scale, shape.kernels
+        self.works_in_graphs = shape.kernels.decodes_on_cpu
 
     def scratch_tokens(self, context: int) -> int:
         return max(context, _GATHERED_TOKENS)
 
     def plan_decode(self, rows: Rows) -> Attend:
+        if self.kernels.decodes_on_cpu:
+            decode = self.kernels.decode_attention
+            return partial(decode, rows=rows.paged, window=rows.window, schedule=None, scale=self.scale)
         seen = [min(length, rows.window or length) for length in rows.lengths]
         groups = [_DecodeGroup(rows, members, seen[members[0]], self.scale) for members in _by_length(seen)]
 
@@ -56,35 +58,8 @@ class _DecodeGroup:
         self.visible = (positions >= 0)[:, None, None]
         slots = rows.paged.slots[self.members, None]
         self.kv_indices = kv_indices_of(rows.paged.page_table, slots, positions.clamp(min=0), rows.page_size)
-        self.bags: tuple[Tensor, Tensor, Tensor] | None = None
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        # Embedding bags have fast kernels only for float32 on a CPU. Elsewhere the copy costs less.
-        in_place = queries.is_cpu and keys.dtype == torch.float32
-        return (self._in_place if in_place else self._on_a_copy)(queries, keys, values, sinks)
-
-    def _in_place(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        """Each query head is an embedding bag: a weighted sum of the cache's rows, which are never copied."""
-        (rows, heads, dim), kv_heads = queries.shape, keys.shape[2]
-        if not self.bags:
-            vectors = self.kv_indices[:, None] * kv_heads + torch.arange(heads)[:, None] * kv_heads // heads
-            bags, size = torch.arange(rows * heads), vectors.shape[-1]
-            self.bags = vectors.flatten(), bags * size, bags.repeat_interleave(size)
-        vectors, starts, owners = self.bags
-        # The gradient of a bag's weights is what we need: each of its vectors times the bag's own.
-        scores = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            queries.view(-1, dim) * self.scale, keys.view(-1, dim), vectors, starts, owners, 0
-        ).view(rows, heads, -1)
-        scores = scores.where(self.visible[:, 0], -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.expand(rows, heads)[:, :, None]], dim=2)
-        weights = scores.softmax(-1)[:, :, : self.kv_indices.shape[1]].flatten()
-        summed = F.embedding_bag(
-            vectors, values.view(-1, dim), starts, mode="sum", per_sample_weights=weights
-        )
-        return summed.view(rows, heads, dim)
-
-    def _on_a_copy(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         kv_indices = self.kv_indices
         k, v = (
             read_kv(cache, kv_indices.flatten(), queries.dtype).unflatten(0, kv_indices.shape).transpose(1, 2)

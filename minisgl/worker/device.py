@@ -22,7 +22,7 @@ from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import FLOATS
 from minisgl.layers.weights import Runtime
 from minisgl_kernels.card import card_of
-from minisgl_kernels.selection import choose_kernels
+from minisgl_kernels.selection import choose_kernels, with_numba
 
 logger = logging.getLogger(__name__)
 
@@ -90,14 +90,18 @@ def choose_runtime(
         logger.warning("Quantised weights are widened, and save no memory, on a GPU before Ampere")
     dtype = _choose_dtype(config, spec, on_gpu, imagined or _has_fast_bfloat16(device))
     triton = device.type == "cuda"  # an imagined card runs nothing, and the machine may lack Triton
+    kernels = choose_kernels(triton, triton and config.moe_backend != "torch", invariant=config.deterministic)
+    compiled = not (on_gpu or config.deterministic or config.dry_run)
+    if compiled:
+        kernels = with_numba(kernels, with_cache=dtype != torch.float16 and not fp8_cache)
     return Runtime(
         device,
         dtype,
         dataclasses.replace(group, sums_in_order=config.deterministic),
-        choose_kernels(triton, triton and config.moe_backend != "torch", invariant=config.deterministic),
+        kernels,
         fp8_cache,
         functools.partial(format_of, spec=spec, files=files) if packs else None,
-        FLOATS if on_gpu else cpu_floats(dtype),
+        FLOATS if on_gpu else cpu_floats(dtype, in_panels=compiled),
         linear_format=None if on_gpu else cpu_format,
         kv_scales_of=functools.partial(read_kv_scales, files=files) if fp8_cache and files else None,
     )

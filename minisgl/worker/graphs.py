@@ -54,7 +54,9 @@ class StepGraph:
         self.columns = unpack(self.packed, host)
         step = self.load(StepPlan())
         self.forward = capture(lambda: forward_pass.forward(step))
-        self.draw = capture(lambda: sampler.draw(forward_pass.logits, self.columns, may_filter=True))
+        self.draw: Replay | None = capture(
+            lambda: sampler.draw(forward_pass.logits, self.columns, may_filter=True)
+        )
 
     def load(self, plan: StepPlan) -> Step:
         """Copy a plan into the graphs' input buffer, padded to their size. Call it before each replay."""
@@ -87,6 +89,9 @@ class StepGraphs:
         size = size if self.can_share else size._replace(shares_prefixes=False)
         large_enough = self.graphs[bisect.bisect_left(self.tokens, size.tokens) :]
         return next((graph for graph in large_enough if graph.size.holds(size)), None)
+
+    def forget_weights(self) -> None:
+        """Called once the weights have changed. On a GPU they stay in place, and so the graphs hold."""
 
 
 class _Capturer:

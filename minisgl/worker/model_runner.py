@@ -13,6 +13,7 @@ from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.model_setup import ModelSetup
+from minisgl.worker.recorded_steps import RecordedSteps
 from minisgl.worker.releasable import ReleasableMemory
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
@@ -60,7 +61,10 @@ class ModelRunner:
         capturable &= runtime.kernels.fused_moe or not spec.has_experts
         mixed = self.forward_pass.plans_on_device and not decodes_only
         sizes = graph_sizes(capacity, max_rows if capturable else 0, mixed)
-        self.graphs = StepGraphs(self.forward_pass, self.sampler, sizes)
+        if capturable and runtime.kernels.decodes_on_cpu and runtime.group.size == 1:
+            self.graphs = RecordedSteps(self.forward_pass, self.sampler)
+        else:
+            self.graphs = StepGraphs(self.forward_pass, self.sampler, sizes)
 
     def load(self, plan: StepPlan) -> tuple[Step, StepGraph | None]:
         """Copies the plan's inputs to the device: into a CUDA graph's buffers, if one is large enough."""

@@ -45,6 +45,11 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
         yield _step(0, [min(count, longest)], plain)
 
 
+def one_decode() -> StepPlan:
+    """A CPU's kernels have no tilings, so this compiles them all."""
+    return _step(1, [], SamplingParams())
+
+
 def image_plans(capacity: Capacity, image: PromptImage) -> list[StepPlan]:
     """A step that encodes an image, and computes as much of it as a chunk can."""
     count = min(

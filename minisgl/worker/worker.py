@@ -30,7 +30,7 @@ from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.speculation.speculator import Speculator
 from minisgl.worker.updates.updater import Updater
-from minisgl.worker.warm_up import image_plans, warm_up_plans
+from minisgl.worker.warm_up import image_plans, one_decode, warm_up_plans
 
 logger = logging.getLogger(__name__)
 
@@ -207,6 +207,9 @@ class Worker:
 
             with waiting_for("the kernels to compile"), compile_only():
                 self._submit_dummies(plans)
+        elif self.kernels.decodes_on_cpu:
+            with waiting_for("the kernels to compile"):
+                self._submit_dummies([one_decode()])
         if plans and self.runner.images:
             plans += image_plans(capacity, self.runner.images.largest_image())
         self._submit_dummies(plans)

@@ -24,6 +24,7 @@ from minisgl.worker.device import choose_runtime
 from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue
+from minisgl_kernels.gemm.panels import Panels
 from minisgl_kernels.gemm.quantised import Quantised, dequantise
 from minisgl_kernels.selection import choose_kernels
 from tests.checkpoints import write_checkpoint
@@ -87,7 +88,9 @@ def test_loading_can_be_repeated_and_moves_nothing_that_a_graph_would_read(tied,
     def addresses():
         held = [weight.tensors for weight in weights_of(model)]
         tensors = [tensor for one in held for tensor in (one[:2] if isinstance(one, Quantised) else [one])]
-        return [tensor.data_ptr() for tensor in tensors if not tensor.is_mkldnn]
+        return [
+            tensor.data_ptr() for tensor in tensors if not (isinstance(tensor, Panels) or tensor.is_mkldnn)
+        ]
 
     model, files = built(tied, **flags)
     load_weights(model, files)

@@ -197,8 +197,8 @@ def test_a_cpu_multiplies_in_bfloat16_with_pytorchs_own_gemm(moe):
 
 def test_dummy_weights_take_the_same_memory_and_are_centred(moe):
     dummy = built(moe[1], dummy_weight=True)
-    assert weight_bytes(dummy) == weight_bytes(built(moe[1]))
     fill_at_random(dummy, CPU)
+    assert weight_bytes(dummy) == weight_bytes(built(moe[1]))
     for matrix in weights_of(dummy):
         if isinstance(matrix, Matrix) and isinstance(matrix.tensors, FourBit):
             floats = dequantise(matrix.tensors, torch.float32) * matrix.tensors.k**0.5

@@ -59,7 +59,7 @@ def decode_attention(
     out: Tensor,
     rows: PagedRows,
     window: int | None,
-    schedule: Schedule,
+    schedule: Schedule | None,
     shared: SharedPrefixes | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,

@@ -44,7 +44,7 @@ def run_experts(
         and biases[0] is not None
         and hidden.itemsize == 2
     ):
-        # Only gpt-oss has biases. Other MXFP4 experts keep the GEMVs that have run on a GPU.
+        # Only gpt-oss has biases, and these GEMVs were timed only at its width.
         widened = mxfp4_gate_up_gemv(hidden, norm, gate_up, biases[0], choices, activation)
         mxfp4_down_gemv(widened, down, biases[1], choices, weights, out, accumulate)
         return

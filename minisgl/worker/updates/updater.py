@@ -37,7 +37,7 @@ class Updater:
         """`runners` has the model, and then any drafter, whose weights are updated only if it is MTP."""
         self.checkpoint, self.adapters, self.seconds = checkpoint, adapters, config.step_timeout
         self.runners = runners if config.speculative_algorithm == "mtp" else runners[:1]
-        self.runtime, self.memories = runners[0].setup.runtime, [runner.memory for runner in runners]
+        self.runtime, self.all_runners = runners[0].setup.runtime, runners
         self.trainers: dict[str, TrainerGroup] = {}
 
     def apply(self, change: WorkerChange) -> Applied:
@@ -46,6 +46,8 @@ class Updater:
             return Applied(error)
 
         def write() -> None:
+            for runner in self.all_runners:
+                runner.graphs.forget_weights()
             for one in writes:
                 one()
             if self.runtime.device.type == "cuda":  # the caller may now overwrite its tensors
@@ -83,10 +85,10 @@ class Updater:
             case ReceiveTensors():
                 return [from_tensors(self.runners, self._receive(change), self.checkpoint)]
             case Sleep(parts):
-                releases = [memory[part].release for memory in self.memories for part in parts]
+                releases = [one.memory[part].release for one in self.all_runners for part in parts]
                 return [*releases, torch.cuda.empty_cache]
             case Wake(parts):  # a trainer in this process may have left its memory in PyTorch's cache
-                restores = [memory[part].restore for memory in self.memories for part in parts]
+                restores = [one.memory[part].restore for one in self.all_runners for part in parts]
                 return [torch.cuda.empty_cache, *restores]
 
     def _set_adapters(self, kept: list[str], new: list[Adapter]) -> Write:
