@@ -42,5 +42,7 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
         "prefix": Workload((Lengths(4096 + 64, 128),) * 128, shared_prefix=4096),
         "ttft-128": Workload((Lengths(128, 1),), repeats=9),
         "ttft-8k": Workload((Lengths(8192, 1),), repeats=3),
+        "ttft-32k": Workload((Lengths(32768, 1),), repeats=2),
+        "long": Workload((Lengths(15000, 256),) * 8),
     }
 )
