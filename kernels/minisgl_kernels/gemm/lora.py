@@ -7,7 +7,7 @@ from minisgl_kernels.gemm.invariant import invariant_linear
 from minisgl_kernels.gemm.linear import linear
 
 TILE_TOKENS = 16
-SPLIT_K = 512  # the Triton twin keeps a float32 partial sum for each so many inputs
+SPLIT_BYTES = 2048  # the Triton twin keeps a float32 partial sum for each so many bytes of inputs
 
 
 def add_lora(inputs: Tensor, a: Tensor, b: Tensor, tiles: Tensor, out: Tensor, gemm: Gemm = linear) -> None:

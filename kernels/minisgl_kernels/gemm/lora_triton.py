@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
-from minisgl_kernels.gemm.lora import SPLIT_K, TILE_TOKENS
+from minisgl_kernels.gemm.lora import SPLIT_BYTES, TILE_TOKENS
 from minisgl_kernels.pdl_triton import launch_next, wait_for_inputs
 
 _BLOCK_RANK, _MAX_EXPAND_RANK, _BLOCK_N = 16, 64, 256
@@ -90,18 +90,19 @@ def _expand(
 
 def add_lora(inputs: Tensor, a: Tensor, b: Tensor, tiles: Tensor, out: Tensor) -> None:
     """Call it straight after the GEMM that has read `inputs` and written `out`."""
-    (adapters, rank, k), n = a.shape, b.shape[1]
-    count, splits = min(len(inputs), len(inputs) // TILE_TOKENS + adapters), cdiv(k, SPLIT_K)
+    (adapters, rank, k), n, split_k = a.shape, b.shape[1], SPLIT_BYTES // inputs.itemsize
+    count, splits = min(len(inputs), len(inputs) // TILE_TOKENS + adapters), cdiv(k, split_k)
     partials = inputs.new_empty(count, splits, TILE_TOKENS, rank, dtype=torch.float32)
     pdl = card_of(inputs.device).supports_pdl
     _shrink[(count, splits, cdiv(rank, _BLOCK_RANK))](
-        *(inputs, a, tiles, partials, inputs.stride(0), k, rank, TILE_TOKENS, SPLIT_K, _BLOCK_RANK),
+        *(inputs, a, tiles, partials, inputs.stride(0), k, rank, TILE_TOKENS, split_k, _BLOCK_RANK),
         OVERLAPS=len(inputs) <= _FEW_ROWS,
         launch_pdl=pdl,
     )
     block_rank = min(_MAX_EXPAND_RANK, max(_BLOCK_RANK, 1 << (rank - 1).bit_length()))
-    _expand[(count, cdiv(n, _BLOCK_N))](
-        *(partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, _BLOCK_N, block_rank),
+    block_n = _BLOCK_N // 2 if len(inputs) <= _FEW_ROWS and n <= 8192 else _BLOCK_N
+    _expand[(count, cdiv(n, block_n))](
+        *(partials, b, tiles, out, out.stride(0), n, rank, TILE_TOKENS, splits, block_n, block_rank),
         num_stages=1,
         launch_pdl=pdl,
     )

@@ -11,7 +11,7 @@ from minisgl.layers.linear import Linear
 from minisgl.layers.weights import Runtime
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.lora import SPLIT_K
+from minisgl_kernels.gemm.lora import SPLIT_BYTES
 
 Factors = tuple[Tensor, Tensor]  # a module's A, [rank, K], and its scaled B, [N, rank]
 
@@ -33,7 +33,8 @@ class LoraGemm:
             torch.zeros(count, *shape, dtype=runtime.dtype, device=runtime.device)
             for shape in ((ranks, k), (self.edges[-1], ranks))
         )
-        self.scratch_bytes = k * runtime.dtype.itemsize + 4 * ranks * cdiv(k, SPLIT_K)  # for each token
+        row_bytes = k * runtime.dtype.itemsize
+        self.scratch_bytes = row_bytes + 4 * ranks * cdiv(row_bytes, SPLIT_BYTES)  # for each token
 
     def __call__(self, inputs: Tensor, weight: Any, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
         """The adapters read the normed inputs and add before the activation, so neither is fused."""
