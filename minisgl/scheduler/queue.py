@@ -51,6 +51,8 @@ class WaitingQueue:
         return sequence
 
     def first(self) -> Sequence | None:
+        if len(self._by_id) < 2:
+            return next(iter(self), None)
         return next(self.contenders(), None) or next(self._heads(), None)
 
     def contenders(self) -> Iterator[Sequence]:

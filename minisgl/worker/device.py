@@ -138,7 +138,11 @@ def stage(values: np.ndarray | list[int], device: torch.device) -> Tensor:
 
     PyTorch reuses pinned memory only once the copies from it have run, so we need no ring buffer.
     """
-    host = torch.from_numpy(np.array(values, dtype=np.int32 if isinstance(values, list) else None))
+    if isinstance(values, list):  # written straight into pinned memory, which saves a copy in each step
+        host = torch.empty(len(values), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        host.numpy()[:] = values
+        return host
+    host = torch.from_numpy(np.array(values))
     return host.pin_memory() if device.type == "cuda" else host
 
 

@@ -155,7 +155,7 @@ class Worker:
 
     def _on_our_gpu(self) -> torch.cuda.device:
         """Makes our GPU the current one. That is set for each thread, and `LLM` may be called from any."""
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+        return torch.cuda.device(-1 if (index := self.device.index) is None else index)
 
     def _forward(self, plan: StepPlan) -> _Forwarded:
         self.tables.write_pages(plan.page_writes)
