@@ -17,8 +17,8 @@ from minisgl.worker.graphs import Replay, StepGraph, StepGraphs
 from minisgl.worker.layout import StepSize
 from minisgl.worker.sampler import Sampler
 
-# A recording keeps all its activations. With more rows, Python's share is small anyway.
-_MAX_ROWS, _MAX_RECORDINGS = 16, 8
+_MAX_ROWS, _MAX_RECORDINGS = 16, 8  # with more rows, Python's share is small anyway
+_MAX_BYTES = 2**25  # a recording keeps every tensor that was made, which may be a quantised weight's floats
 _ALLOCATIONS = frozenset({"empty", "empty_like", "new_empty"})
 _READS = frozenset({"tolist", "item", "nonzero", "__bool__", "__int__", "__float__", "__index__"})
 
@@ -44,39 +44,43 @@ class RecordedSteps(StepGraphs):
 
 
 class Recording(TorchFunctionMode):
-    """Runs a function once, and from then on replays its calls. Should it read a tensor's values into Python,
-    which calls it makes may depend on them, and so it is run every time.
+    """Runs a function once, and from then on replays its calls.
+
+    It runs the function every time if that makes too much memory, or reads a tensor's values into Python,
+    since its calls may then depend on them.
     """
 
     def __init__(self, function: Replay) -> None:
         super().__init__()
         self.function, self.calls = function, list[Callable[[], object]]()
-        self.is_complete = self.reads_values = False
+        self.is_complete, self.has_given_up, self.nbytes = False, False, 0
 
     def __call__(self) -> None:
-        if self.reads_values:
+        if self.has_given_up:
             self.function()
         elif self.is_complete:
             for call in self.calls:
                 call()
         else:
-            self.calls = []
+            self.calls, self.nbytes = [], 0
             with self:
                 self.function()
-            self.is_complete, self.calls = True, [] if self.reads_values else self.calls
+            self.is_complete = True
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        call, name = functools.partial(func, *args, **kwargs or {}), getattr(func, "__name__", "")
-        result = call()
-        self.reads_values |= name in _READS
-        given = {_memory(one) for one in _tensors([*args, *(kwargs or {}).values()])}
-        if any(_memory(one) not in given for one in _tensors(result)):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = (call := functools.partial(func, *args, **kwargs))()
+        given, returned = {_memory(one) for one in _tensors([*args, *kwargs.values()])}, _tensors(result)
+        if any(_memory(one) not in given for one in returned):
+            self.nbytes += sum(one.nbytes for one in returned)
             if name not in _ALLOCATIONS:
-                self.calls.append(functools.partial(_refill, _tensors(result), call))
-        elif result is None or (_tensors(result) and (name.endswith("_") or "out" in (kwargs or {}))):
+                self.calls.append(functools.partial(_refill, returned, call))
+        elif result is None or (returned and (name.endswith("_") or "out" in kwargs)):
             self.calls.append(call)  # it works in place. What is left out only makes a view, or gets a shape
+        if self.has_given_up or name in _READS or self.nbytes > _MAX_BYTES:
+            self.has_given_up, self.calls = True, []
         return result
 
 

@@ -1,5 +1,7 @@
 """A CPU replays small decode steps. Whole models are held to transformers in tests/models."""
 
+import weakref
+
 import torch
 
 from minisgl import LLM, SamplingParams
@@ -34,6 +36,20 @@ def test_a_function_that_branches_on_values_is_run_every_time():
     for _ in range(4):
         recording()
     assert number == 300
+
+
+def test_large_temporaries_are_not_kept():
+    weight, out, widened = torch.ones(2**22, dtype=torch.int8), torch.zeros(()), []
+
+    def function():
+        for _ in range(5):
+            widened.append(weakref.ref(floats := weight.float()))
+            out.add_(floats[0])
+
+    recording = Recording(function)
+    recording()
+    recording()
+    assert out == 10 and not any(one() is not None for one in widened)
 
 
 def test_python_runs_a_decode_step_once_for_each_size(tiny_llama, monkeypatch):
