@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLTokenizer
 
 from minisgl.core import RequestError
 from minisgl.core.errors import one_line
@@ -20,7 +18,6 @@ from minisgl.engine.grammar_trial import PARSER_LIMITS, ForkServer, Verdict
 
 logger = logging.getLogger(__name__)
 
-_PARALLEL_MASKS = 4  # most take microseconds, so fewer are not worth waking other threads
 _CACHED_GRAMMARS = 64
 _CACHED_AT_LAST_LEVEL = 4  # each of these can hold tens of MB
 # A multilevel feedback queue: the most characters and CPU seconds that a grammar may take at each level.
@@ -110,27 +107,18 @@ class Grammars:
         """`requests` has the id for each row. Those whose grammar can't go on are returned as failed."""
         rows = [row for row, request_id in requests.items() if request_id in self.matchers]
         entries = [self.matchers[requests[row]] for row in rows]
-        bits = self._bitmasks([matcher for matcher, _ in entries]) if entries else b""
+        # llguidance adds a word where the vocabulary fills its last one, and the kernel counts on none.
+        size = (
+            Masks.bytes_per_row(self.tokenizer.vocab_size) if isinstance(self.tokenizer, LLTokenizer) else 0
+        )
+        # In turn: most masks take microseconds, which is less than it takes to wake another thread.
+        bits = b"".join(matcher.compute_bitmask()[:size] for matcher, _ in entries)
         failures = [
             Failed(requests[row], f"{field} can't be followed any further: {failure_reason(matcher)}", field)
             for row, (matcher, field) in zip(rows, entries, strict=True)
             if matcher.is_error()
         ]
         return Masks(rows, bits), failures
-
-    def _bitmasks(self, matchers: list[LLMatcher]) -> bytes:
-        assert isinstance(self.tokenizer, LLTokenizer)
-        size = Masks.bytes_per_row(self.tokenizer.vocab_size)
-        if len(matchers) < _PARALLEL_MASKS:
-            # llguidance adds a word where the vocabulary fills its last one, and the kernel counts on none.
-            return b"".join(matcher.compute_bitmask()[:size] for matcher in matchers)
-        bits = np.empty((len(matchers), size // 4), np.int32)
-        fill_next_token_bitmask_par(self._threads, [(one, row) for row, one in enumerate(matchers)], bits)
-        return bits.tobytes()
-
-    @functools.cached_property
-    def _threads(self) -> LLExecutor:
-        return LLExecutor()
 
     def _evict(self) -> None:
         costly = [grammar for grammar, job in self._cache.items() if job.level == len(_LEVELS) - 1]

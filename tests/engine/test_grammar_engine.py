@@ -66,12 +66,6 @@ def test_output_follows_the_grammar_through_preemption_and_a_crash_and_equals_th
         assert not one.grammar or (last == EOS and re.fullmatch(PATTERN, bytes(spoken).decode()))
 
 
-@pytest.fixture(params=[99, 2], ids=["in turn", "in parallel"])
-def both_ways(request, monkeypatch):
-    monkeypatch.setattr("minisgl.engine.grammars._PARALLEL_MASKS", request.param)
-
-
-@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("vocab_size", [319, 320, 321])
 def test_the_triton_kernel_reads_every_rows_mask_whatever_the_vocabularys_size(
     tmp_path, monkeypatch, vocab_size
@@ -103,7 +97,6 @@ def test_a_bad_grammar_is_rejected_before_admission_and_an_aborted_one_never_run
     assert any(isinstance(event, Admitted) for event in events) and tokens_of(events, 3)[-1] == EOS
 
 
-@pytest.mark.usefixtures("both_ways")
 def test_a_grammar_that_fails_in_mid_request_fails_that_request_alone(engine):
     def derail(step):
         if len(engine.scheduler.running) == 2 and step > 8 and 1 in engine.grammars.matchers:
