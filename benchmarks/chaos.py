@@ -18,12 +18,14 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks import mixed_model
 from benchmarks.launch import wait_for_line
 from benchmarks.shapes import Shape, write_model
 
 TINY = Shape(hidden_size=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_size=32, vocab_size=300)
 _FLAGS = "--dummy-weight --device cpu --dtype float32 --num-pages 1024 --step-timeout 3 --port 0"
 CLIENTS = 24
+MIXED_HELP = "serve a hybrid model, and send images and adapters too"
 _LONGEST_WAIT = aiohttp.ClientTimeout(total=240)  # a request that takes longer counts as lost
 
 
@@ -33,8 +35,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mixed", action="store_true", help=MIXED_HELP)
     arguments = parser.parse_args(argv)
-    with tiny_server(arguments.tp) as (url, server):
+    with tiny_server(arguments.tp, arguments.mixed) as (url, server):
         report, workers = asyncio.run(_run(url, arguments))
         processes = [*workers, *server.children(recursive=True)]
     _, alive = psutil.wait_procs(processes, timeout=5)
@@ -47,10 +50,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def tiny_server(ranks: int) -> Iterator[tuple[str, psutil.Process]]:
+def tiny_server(ranks: int, mixed: bool) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as sink:
-        write_model(TINY, Path(folder))
         command = [sys.executable, "-P", "-m", "minisgl", folder, *_FLAGS.split(), "--tp", str(ranks)]
+        if mixed:
+            command += mixed_model.write(Path(folder))
+        else:
+            write_model(TINY, Path(folder))
         # A tiny model gains nothing from more threads, and on a busy machine they wait for each other.
         with subprocess.Popen(command, stderr=sink, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
             try:
@@ -61,7 +67,7 @@ def tiny_server(ranks: int) -> Iterator[tuple[str, psutil.Process]]:
 
 async def _run(url: str, arguments: argparse.Namespace) -> tuple[dict[str, int], list[psutil.Process]]:
     rng = random.Random(arguments.seed)
-    bodies = [random_body(rng) for _ in range(arguments.requests)]
+    bodies = [random_body(rng, arguments.mixed) for _ in range(arguments.requests)]
     outcomes = Counter(equal=0, changed=0, failed=0, disconnected=0)
     turns, seen = asyncio.Semaphore(CLIENTS), []
 
@@ -106,9 +112,9 @@ async def _run(url: str, arguments: argparse.Namespace) -> tuple[dict[str, int],
     return {**outcomes, "restarts": restarts, "kv_tokens_held": held}, seen
 
 
-def random_body(rng: random.Random) -> dict[str, Any]:
+def random_body(rng: random.Random, mixed: bool) -> dict[str, Any]:
     shared = [rng.randrange(1, 4)] * rng.choice([0, 40])
-    return {
+    body = {
         "prompt": shared + [rng.randrange(1, TINY.vocab_size) for _ in range(rng.randint(1, 80))],
         "max_tokens": rng.randint(1, 60),
         "seed": rng.randrange(2**31),
@@ -118,16 +124,22 @@ def random_body(rng: random.Random) -> dict[str, Any]:
         "stop": rng.choice([None, "t17"]),
         "stream": rng.random() < 0.7,
     }
+    return mixed_model.as_chat(body, rng) if mixed else body
 
 
 async def complete(session: aiohttp.ClientSession, body: dict[str, Any]) -> str | None:
     """The text, or None unless the request ended well, and exactly once."""
-    async with session.post("/v1/completions", json=body) as response:
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    async with session.post(path, json=body) as response:
         reply = await response.text()
     events = re.findall(r"^data: (\{.*)", reply, re.MULTILINE) if body["stream"] else [reply]
     choices = [choice for event in events for choice in json.loads(event).get("choices", ())]
     endings = [index for index, choice in enumerate(choices) if choice["finish_reason"]]
-    return "".join(choice["text"] for choice in choices) if endings == [len(choices) - 1] else None
+    return "".join(map(_text_of, choices)) if endings == [len(choices) - 1] else None
+
+
+def _text_of(choice: dict[str, Any]) -> str:
+    return choice.get("text") or choice.get("delta", choice.get("message", {})).get("content") or ""
 
 
 async def _metric(session: aiohttp.ClientSession, name: str) -> int:

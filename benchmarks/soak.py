@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import aiohttp
 
-from benchmarks.chaos import CLIENTS, complete, random_body, tiny_server
+from benchmarks.chaos import CLIENTS, MIXED_HELP, complete, random_body, tiny_server
 from benchmarks.footprint import resident_gb
 
 _ROUNDS = 10  # the first is the warm-up
@@ -17,17 +17,20 @@ _ROUNDS = 10  # the first is the warm-up
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
-    count = parser.parse_args(argv).requests
-    with tiny_server(ranks=1) as (url, server):
-        sizes = asyncio.run(_run(url, server.pid, count // _ROUNDS))
+    parser.add_argument("--mixed", action="store_true", help=MIXED_HELP)
+    arguments = parser.parse_args(argv)
+    with tiny_server(1, arguments.mixed) as (url, server):
+        sizes = asyncio.run(_run(url, server.pid, arguments.requests // _ROUNDS, arguments.mixed))
     print(json.dumps({"resident_gb": sizes, "growth_percent": round(100 * (max(sizes) / sizes[0] - 1), 1)}))
 
 
-async def _run(url: str, pid: int, per_round: int) -> list[float]:
+async def _run(url: str, pid: int, per_round: int, mixed: bool) -> list[float]:
     rng, sizes = random.Random(0), []
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=CLIENTS)) as session:
         for _ in range(_ROUNDS):
-            texts = await asyncio.gather(*(complete(session, random_body(rng)) for _ in range(per_round)))
+            texts = await asyncio.gather(
+                *(complete(session, random_body(rng, mixed)) for _ in range(per_round))
+            )
             if None in texts:
                 raise SystemExit("error: a request failed")
             sizes.append(resident_gb(pid))

@@ -81,8 +81,9 @@ def test_offline_skips_what_a_real_model_has_no_room_for(tiny_llama, capsys):
 
 
 @pytest.mark.slow
-def test_a_short_chaos_run_loses_nothing(capsys):
-    chaos.main(["--requests", "150", "--faults", "2"])
+@pytest.mark.parametrize("flags", [[], ["--mixed"]], ids=["dense", "mixed"])
+def test_a_short_chaos_run_loses_nothing(capsys, flags):
+    chaos.main(["--requests", "150", "--faults", "2", *flags])
     [row] = printed_rows(capsys)
     assert row["equal"] + row["disconnected"] == 150
     assert row["equal"] > 120 and row["restarts"] == 2
