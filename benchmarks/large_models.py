@@ -83,13 +83,43 @@ def _glm(layers: int | None) -> dict[str, Any]:
     }
 
 
+def _deepseek(layers: int | None) -> dict[str, Any]:
+    glm = {key: value for key, value in _glm(layers).items() if key != "indexer_types"}
+    yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+    return glm | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "vocab_size": 129_280,
+        "num_hidden_layers": layers or 61,
+        "hidden_size": 7168,
+        "intermediate_size": 18_432,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "max_position_embeddings": 163_840,
+        "rope_theta": 10_000,
+        "rope_scaling": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        "n_group": 8,
+        "topk_group": 4,
+        "quantization_config": dict(shapes.FP8.config),
+    }
+
+
 MODELS: Mapping[str, Callable[[int | None], dict[str, Any]]] = MappingProxyType(
-    {"minimax-m2": _minimax_m2, "magistral-small": _magistral_small, "glm-5.2": _glm}
+    {
+        "minimax-m2": _minimax_m2,
+        "magistral-small": _magistral_small,
+        "glm-5.2": _glm,
+        "deepseek-v3.2": _deepseek,
+    }
 )
 
 
 def config_of(name: str, layers: int | None = None) -> dict[str, Any]:
-    """With `layers`, only the first so many. GLM's first three have no experts."""
+    """With `layers`, only the first so many. GLM's and DeepSeek's first three have no experts."""
     common = {"torch_dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": False}
     return MODELS[name](layers) | common
 

@@ -19,6 +19,7 @@ from minisgl.worker.dry_run import plan_without_loading
 from minisgl.worker.memory import GIB
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.quantising import quantise_checkpoint
+from tests.servers import ROOT
 from tests.typed_lines import LINES
 
 
@@ -167,6 +168,20 @@ def test_a_large_model_fits_with_its_whole_context(tmp_path, name, ranks, card_g
     made = plan(tmp_path, LINES[name].format(path=tmp_path, ranks=ranks) + f" --gpu-memory-gib {card_gib}")
     assert sum(made.parts.values()) <= 0.85 * card_gib * GIB
     assert f"context {context}" in str(made)
+
+
+RECIPES = re.findall(
+    r"^\| [^|]+ \| [^|]+ \| ([\d.]+)[^|]* \| `minisgl \S+([^`]*)` \| ([\d,]+) \| `(.+)` \|$",
+    (ROOT / "docs/recipes.md").read_text(),
+    re.MULTILINE,
+)
+
+
+@pytest.mark.parametrize(("card_gib", "flags", "context", "shape"), RECIPES)
+def test_a_recipe_fits_with_the_context_that_it_promises(tmp_path, card_gib, flags, context, shape):
+    assert len(RECIPES) == (ROOT / "docs/recipes.md").read_text().count("| `minisgl ")
+    edit_json(tmp_path / "config.json", **hf_config(SHAPES[shape]) if shape in SHAPES else config_of(shape))
+    assert f"{plan(tmp_path, f'{flags} --gpu-memory-gib {card_gib}').capacity.max_seq_len:,}" == context
 
 
 def test_another_cards_size_needs_a_dry_run():
