@@ -10,6 +10,8 @@ from minisgl import LLM, SamplingParams
 from minisgl.core import RequestError, StartupError
 from tests.checkpoints import EOS, byte_tokenizer, edit_json, edit_tensors, write_checkpoint
 from tests.pooling.checkpoints import write_modules
+from tests.servers import Server
+from tests.training.adapters import write_adapter
 
 TWO_RANKS = {"tp": 2, "gpu_ids": "0,0" if torch.cuda.is_available() else None}
 FLAGS = {"dtype": "float32", "max_prefill_length": 37, "num_pages": 2048, "max_running_requests": 4}
@@ -128,3 +130,20 @@ def test_a_reranker_that_is_found_by_its_files_has_its_template_and_still_genera
     with LLM(folder, **FLAGS) as llm:
         assert_close(llm.score("a", ["b", "cd"]), expected("Q:aD:b?", "Q:aD:cd?"))
         assert llm.generate("Hi", params) == before
+
+
+@pytest.mark.slow
+def test_a_reranker_refuses_an_adapter_rather_than_score_without_it(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", "qwen3")
+    write_modules(folder, ("LogitScore", {"true_token_id": YES, "false_token_id": NO}))
+    write_adapter(folder, tmp_path / "adapter")
+    with Server(folder, "--num-pages", 512, "--lora-modules", f"tuned={tmp_path / 'adapter'}") as server:
+        for path, body in (
+            ("/score", {"text_1": "a", "text_2": "b"}),
+            ("/rerank", {"query": "a", "documents": ["b"]}),
+        ):
+            replies = [
+                server.http.post(path, json=body | model)
+                for model in ({}, {"model": "tuned"}, {"model": "x"})
+            ]
+            assert [reply.status_code for reply in replies] == [200, 400, 404]
