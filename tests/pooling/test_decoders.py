@@ -133,8 +133,8 @@ def test_a_reranker_that_is_found_by_its_files_has_its_template_and_still_genera
 
 
 @pytest.mark.slow
-def test_a_reranker_refuses_an_adapter_rather_than_score_without_it(tmp_path):
-    folder = write_checkpoint(tmp_path / "model", "qwen3")
+def test_a_reranker_refuses_an_adapter_rather_than_score_without_it(reranker, tmp_path):
+    folder, _ = reranker
     write_modules(folder, ("LogitScore", {"true_token_id": YES, "false_token_id": NO}))
     write_adapter(folder, tmp_path / "adapter")
     with Server(folder, "--num-pages", 512, "--lora-modules", f"tuned={tmp_path / 'adapter'}") as server:
