@@ -29,10 +29,8 @@ class RadixTree:
         last_salt, known, nodes = self._last_match
         is_alive = 0 < len(nodes) <= max_pages and nodes[-1] in self.edges
         nodes = list(nodes) if is_alive and salt == last_salt and tokens[: len(known)] == known else []
-        parent, rest = (
-            nodes[-1] if nodes else salt,
-            itertools.islice(tokens, len(nodes) * self.page_size, None),
-        )
+        parent = nodes[-1] if nodes else salt
+        rest = itertools.islice(tokens, len(nodes) * self.page_size, None)
         pages = zip(*[rest] * self.page_size, strict=False)  # lazily, a tuple of tokens for each
         for page in itertools.islice(pages, max_pages - len(nodes)):
             if (node := self.children.get((parent, page))) is None:

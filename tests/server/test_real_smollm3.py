@@ -46,7 +46,7 @@ def chat():
 
             def reply(messages, **fields):
                 (choice,) = client.chat.completions.create(
-                    model=MODEL, messages=messages, temperature=0, max_tokens=160, **fields
+                    model=MODEL, messages=messages, temperature=0, max_tokens=1200, **fields
                 ).choices
                 print(choice.message.model_dump(exclude_none=True))
                 return choice
@@ -78,7 +78,7 @@ def test_it_calls_a_tool_and_answers_from_the_result(chat):
 
 
 def test_it_thinks_by_default(chat):
-    choice = chat([QUESTION], extra_body={"thinking_token_budget": 96})  # a CPU takes a second for each
+    choice = chat([QUESTION])
     assert choice.message.reasoning_content.strip() and "42" in choice.message.content
     assert choice.finish_reason == "stop"
     assert "think>" not in choice.message.reasoning_content + choice.message.content
