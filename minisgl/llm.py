@@ -20,6 +20,7 @@ from minisgl.checkpoint.new_checkpoint import open_new_checkpoint
 from minisgl.checkpoint.tensor_files import NamedTensors, tensors_to_load
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.changes import (
+    MEMORY_PARTS,
     Change,
     LoadAdapter,
     LoadCheckpoint,
@@ -199,7 +200,7 @@ class LLM:
         """Gives the GPU's memory back until `wake_up`. At either level, the host keeps the weights."""
         if level not in (1, 2):
             raise RequestError("level must be 1 or 2", "level")
-        self._apply(Sleep(read_memory_parts(None)))
+        self._apply(Sleep(frozenset(MEMORY_PARTS)))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes all the memory again, or only that of "weights" or "kv_cache"."""

@@ -139,7 +139,7 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
 
 
 def with_numba(kernels: Kernels, with_cache: bool) -> Kernels:
-    """Swap in a CPU's compiled kernels. Those `with_cache` take float32 and bfloat16 caches."""
+    """Swap in a CPU's compiled kernels. `with_cache` adds those for a float32 or bfloat16 KV cache."""
     kernels = kernels._replace(
         panel_linear=numba_twin(panel_linear),
         gather_inputs=numba_twin(gather_inputs),

@@ -91,7 +91,7 @@ class StepGraphs:
         return next((graph for graph in large_enough if graph.size.holds(size)), None)
 
     def forget_weights(self) -> None:
-        """Called once the weights have changed. On a GPU they stay in place, and so the graphs hold."""
+        """Drop whatever refers to weights that an update may move. On a GPU they stay in place."""
 
 
 class _Capturer:

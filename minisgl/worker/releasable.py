@@ -67,7 +67,7 @@ class ReleasableMemory(TorchFunctionMode):
 
 
 class _AddressRange:
-    """As many addresses as the GPU has bytes. Physical memory backs them from the start."""
+    """A reserved range of virtual addresses, as large as the GPU's memory. Only its first part is mapped."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._mappings = device, list[tuple[int, int]]()  # each one's address and size

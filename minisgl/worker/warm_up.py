@@ -46,7 +46,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
 
 
 def one_decode() -> StepPlan:
-    """A CPU's kernels have no tilings, so this compiles them all."""
+    """A step of one decode row. It compiles all of a CPU's kernels, since they have no tilings."""
     return _step(1, [], SamplingParams())
 
 

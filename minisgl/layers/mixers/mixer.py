@@ -57,4 +57,5 @@ class Mixer(nn.Module, ABC, Generic[Plan]):
         """Caches all the step's tokens, and adds the mixer's output to `residual` in place.
 
         If `kept` is given, only the tokens at those indices get an output, and `residual` holds only them.
+        If it is empty, a mixer may return once it has written its cache.
         """

@@ -91,10 +91,10 @@ class DraftModel:
 
     def _follow(self, step: Step) -> None:
         """Writes the KV of all a step's tokens. Only the first few rows may draft, and so get a state."""
-        self.runner.forward_pass.states(step, step.device.sampled_tokens[: self._num_states(step)])
+        self.runner.forward_pass.states(step, step.device.sampled_tokens[: self._num_kept(step)])
 
-    def _num_states(self, step: Step) -> int:
-        """A large batch of decodes is far from drafting. Without states, its last layer only writes KV."""
+    def _num_kept(self, step: Step) -> int:
+        """How many rows get a hidden state. A large batch won't draft soon, so it only writes its KV."""
         return 0 if step.size.decodes > 2 * self.max_rows and not step.size.prefills else self.max_rows
 
 
@@ -129,7 +129,7 @@ class StateDrafter(DraftModel):
             self.next_tokens[: len(following)].copy_(stage(following, tokens.device), non_blocking=True)
         self.next_tokens[columns.sampled_tokens[:count]] = tokens.clamp(min=0)
         self._run_follow(step)
-        slots = columns.sampled_slots[: min(count, self._num_states(step))]
+        slots = columns.sampled_slots[: min(count, self._num_kept(step))]
         if plan.draft_tokens:
             is_accepted = tokens[: len(slots)] != REJECTED
             is_draft = upload([int(token != NEWEST) for token in plan.draft_tokens[1:]], tokens.device).bool()
