@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
+from minisgl_kernels.attention.contiguous import contiguous_attention
 from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
 from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
@@ -66,6 +67,7 @@ class Kernels(NamedTuple):
     mean_squares: Callable[..., Tensor]
     rotate_and_cache: Callable[..., Tensor]
     prefill_attention: Callable[..., None]
+    contiguous_attention: Callable[..., None]
     schedule_decode: Callable[..., Schedule]
     decode_attention: Callable[..., None]
     multiply_by_sigmoid: Callable[[Tensor, Tensor], None]
@@ -118,6 +120,7 @@ def choose_kernels(triton: bool = False, fused_moe: bool = False, invariant: boo
         mean_squares=twin(mean_squares),
         rotate_and_cache=twin(rotate_and_cache),
         prefill_attention=twin(invariant_prefill_attention if invariant else prefill_attention),
+        contiguous_attention=twin(contiguous_attention),
         schedule_decode=twin(schedule_decode),
         decode_attention=twin(decode_attention),
         multiply_by_sigmoid=twin(multiply_by_sigmoid),

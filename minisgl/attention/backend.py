@@ -133,6 +133,10 @@ class AttentionBackend(Protocol):
         """Does the host's part of `plan_decode`, if any, before a capture and before each replay."""
         return
 
+    def prefers_eager(self, step: StepPlan) -> bool:
+        """As in `MixerBackend`."""
+        return False
+
     def page_size_for(self, wanted: int, decoding: bool) -> int:
         """The nearest page size that the backend can read in that phase."""
         return wanted

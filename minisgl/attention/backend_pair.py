@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from minisgl.attention.backend import Attend, AttentionBackend, MixerBackend, Rows
+from minisgl.core.plan import StepPlan
 from minisgl_kernels.attention.decode import SharedPrefixes
 from minisgl_kernels.attention.rows import PagedRows
 
@@ -47,6 +48,9 @@ class BackendPair(MixerBackend[Attend]):
     def prepare_graph(self, rows: Rows, num_decodes: int) -> None:
         if not self.decode.plans_on_device:
             self.decode.prepare_graph(select_rows(rows, 0, num_decodes, rows.shared))
+
+    def prefers_eager(self, step: StepPlan) -> bool:
+        return self.prefill.prefers_eager(step)
 
     def scratch_tokens(self, context: int) -> int:
         return max(self.prefill.scratch_tokens(context), self.decode.scratch_tokens(context))

@@ -3,9 +3,13 @@
 from functools import partial
 
 from minisgl.attention.backend import Attend, AttentionBackend, AttentionShape, Rows
-from minisgl.attention.long_prompts import LongPrompts
+from minisgl.attention.long_prompts import LongPrompts, is_long, max_gathered_tokens
+from minisgl.core.plan import StepPlan
 from minisgl_kernels.attention.decode_tiling import num_kv_splits
 from minisgl_kernels.card import card_of
+
+# Multiplications in one layer's scores. From here on, attention outlasts the launches of an eager layer.
+_MIN_EAGER_WORK = 2**36
 
 
 class TritonBackend(AttentionBackend):
@@ -45,3 +49,13 @@ class TritonBackend(AttentionBackend):
             scale=shape.scale,
             lookahead=rows.lookahead,
         )
+
+    def prefers_eager(self, step: StepPlan) -> bool:
+        shape, first = self.shape, step.num_decodes
+        return any(
+            count * length * shape.heads * shape.head_dim >= _MIN_EAGER_WORK and is_long(count, length, shape)
+            for count, length in zip(step.counts[first:], step.lengths[first:], strict=True)
+        )
+
+    def scratch_tokens(self, context: int) -> int:
+        return min(context, max_gathered_tokens(self.shape))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from minisgl.attention import long_prompts
 from minisgl.core import SamplingParams
+from minisgl.core.cdiv import cdiv
 from minisgl.core.images import ImageWork, PromptImage, Splice
 from minisgl.core.plan import NEWEST, Capacity, Join, ScoredChunk, SharedPrefix, StepPlan
 
@@ -34,9 +35,8 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
             [0] * count, [1] * count, [*range(1, count + 1)], [], count, count, one.joins, draft_tokens=drafts
         )
     longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
-    for length in long_prompts.LENGTHS:
-        if length <= longest:
-            yield _step(0, [length], plain)
+    length = min(max(longest, cdiv(long_prompts.MIN_SCORES, longest)), capacity.max_seq_len)
+    yield replace(_step(0, [longest], plain), lengths=[length])
     # A kernel's tile sizes depend on the step's size, and each tiling is compiled separately.
     for count in (2**power for power in range(12)):
         rows = min(count, capacity.num_slots)

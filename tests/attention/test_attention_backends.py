@@ -15,8 +15,10 @@ from minisgl.attention import flash_attn_backends, flashinfer_backend, long_prom
 from minisgl.attention.backend import AttentionShape, LatentShape, Rows
 from minisgl.attention.selection import choose_mixer_backend
 from minisgl.attention.torch_backend import TorchBackend
+from minisgl.attention.triton_backend import TritonBackend
 from minisgl.config import Config
-from minisgl_kernels.card import Card
+from minisgl.core.plan import StepPlan
+from minisgl_kernels.card import Card, describe
 from minisgl_kernels.selection import choose_kernels
 from tests.kernels.twins import assert_close, scattered_rows
 
@@ -257,31 +259,37 @@ def test_triton_runs_the_layers_that_a_library_cannot(machine, caplog, name, cha
     assert f"--attention-backend {name} can't: {reason}" in caplog.text
 
 
-def test_cudnn_gets_no_layer_with_sinks_or_heads_of_512(machine):
-    machine(9)
-    rows = Rows(scattered_rows([4096], [4096], 16)[0], [4096], [0, 4096], 16)
-    assert long_prompts.LongPrompts.find(rows, SHAPE)
-    for changes in ({"sinks": True}, {"head_dim": 512}):
-        assert not long_prompts.LongPrompts.find(rows, dataclasses.replace(SHAPE, **changes))
-
-
 @pytest.mark.parametrize(
-    ("generation", "head_dim", "pytorch_agrees", "uses_cudnn"),
-    [(9, 256, True, True), (9, 256, False, False), (8, 256, True, False), (9, 128, False, True)],
+    ("count", "length", "changes", "gathers"),
+    [
+        (4096, 4096, {}, True),
+        (1000, 100_000, {}, True),
+        (1000, 100_000, {"sinks": True, "head_dim": 64}, True),
+        (2048, 2048, {}, False),
+        (520, 100_000, {}, False),
+        (1000, 100_000, {"kv_heads": 16, "head_dim": 64}, False),
+        (1000, 140_000, {}, False),
+        (4096, 4096, {"head_dim": 512}, False),
+        (4096, 4096, {"dtype": torch.float32}, False),
+    ],
 )
-def test_cudnn_gets_long_prompts_with_heads_of_256_only_if_pytorch_agrees(
-    machine, monkeypatch, generation, head_dim, pytorch_agrees, uses_cudnn
-):
-    def can_use(params):
-        assert params.query.shape[1::2] == (4, 256) and params.key.shape[1::2] == (2, 256)
-        assert params.is_causal and params.enable_gqa
-        return pytorch_agrees
+def test_keys_are_gathered_where_it_pays_and_the_plan_has_room(monkeypatch, count, length, changes, gathers):
+    monkeypatch.setattr(long_prompts, "card_of", lambda _: describe(132, 90, 227 * 1024))
+    shape = dataclasses.replace(SHAPE, **{"heads": 32, "kv_heads": 8, "head_dim": 128} | changes)
+    rows = Rows(scattered_rows([count], [length], 16)[0], [length], [0, count], 16)
+    assert bool(long_prompts.LongPrompts.find(rows, shape)) == gathers
+    assert not gathers or TritonBackend(shape).scratch_tokens(2**20) >= length
+    for other in ({"window": 4096}, {"in_graph": True}, {"lookahead": torch.zeros(count)}):
+        assert not long_prompts.LongPrompts.find(dataclasses.replace(rows, **other), shape)
+    monkeypatch.setattr(long_prompts, "card_of", lambda _: describe(128, 89, 99 * 1024))
+    assert not long_prompts.LongPrompts.find(rows, shape) and not TritonBackend(shape).scratch_tokens(length)
 
-    machine(generation)
-    monkeypatch.setattr(long_prompts, "can_use_cudnn_attention", can_use)
-    rows = Rows(scattered_rows([4096], [4096], 16)[0], [4096], [0, 4096], 16)
-    found = long_prompts.LongPrompts.find(rows, dataclasses.replace(SHAPE, head_dim=head_dim))
-    assert (found is not None) == uses_cudnn
+
+def test_a_chunk_on_a_long_prefix_runs_without_a_graph(monkeypatch):
+    monkeypatch.setattr(long_prompts, "card_of", lambda _: describe(132, 90, 227 * 1024))
+    backend = TritonBackend(dataclasses.replace(SHAPE, heads=32, kv_heads=8, head_dim=128))
+    steps = [StepPlan([0, 1], [1, 1000], [100_000, length], num_decodes=1) for length in (9000, 100_000)]
+    assert [backend.prefers_eager(step) for step in steps] == [False, True]
 
 
 @pytest.mark.parametrize(("device", "own", "other"), [("meta", "triton", "fi"), ("cpu", "torch", "triton")])

@@ -102,7 +102,7 @@ def test_gemmas_heads_in_half_precision(dim, cache_dtype):
 @pytest.mark.parametrize("window", [None, 1024])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 4, 256), (32, 16, 128), (32, 16, 256)])
 def test_gemmas_shapes_at_full_size(heads, kv_heads, dim, window, cache_dtype):
-    """The first row is long enough for cuDNN, whose mask is causal."""
+    """The first row is long enough to be gathered, for a kernel whose mask is causal."""
     rows = [(3100, 3100, [range(5, 261), range(1500, 2620)]), (300, 5000, [range(4710, 4990)]), (2, 77, [])]
     step = Step(rows, window, HALF, heads, kv_heads, dim, cache_dtype)
     kernels = choose_kernels(triton=True)

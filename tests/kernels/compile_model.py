@@ -20,7 +20,6 @@ from tests.kernels.compile_for_card import compile_only, summary
 def run_steps(model, flags):
     # Only now, since `compile_only` must have described the card before these import it.
     from benchmarks.shapes import SHAPES, hf_config
-    from minisgl.attention import long_prompts
     from minisgl.checkpoint.checkpoint import open_checkpoint
     from minisgl.config import Config
     from minisgl.distributed.group import Group
@@ -33,7 +32,7 @@ def run_steps(model, flags):
     model_setup.choose_runtime = lambda config, *rest: dataclasses.replace(
         choose_runtime(config, *rest), kernels=choose_kernels(True, True, config.deterministic)
     )
-    model_runner.fill_at_random = Worker._warm_up = long_prompts._suits_cudnn = lambda *_: False
+    model_runner.fill_at_random = Worker._warm_up = lambda *_: False
     with tempfile.TemporaryDirectory() as folder:
         stored = (
             json.dumps(hf_config(SHAPES[model]))

@@ -30,6 +30,7 @@ def exact_in_fp8(rows, k, dtype):
 
 
 REAL = [(rows, *size, 128, 128) for rows in (1, 16, 100, 250, 1001) for size in [(6144, 4096), (4096, 3072)]]
+REAL += [(1, 4096, 12288, 128, 128)]
 
 
 @pytest.mark.parametrize("gated", [False, True])

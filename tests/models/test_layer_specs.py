@@ -50,8 +50,7 @@ def test_a_larger_scale_makes_up_for_smaller_queries(folders, monkeypatch, backe
     change_mixers(monkeypatch, lambda _, mixer: replace(mixer, scale=4 * mixer.scale))
     if backend == "triton":
         monkeypatch.setattr(selection, "_make_backend", lambda _, shape, does_prefill: TritonBackend(shape))
-        monkeypatch.setattr(long_prompts, "LENGTHS", [16])
-        monkeypatch.setattr(long_prompts, "_suits_cudnn", lambda _: True)
+        monkeypatch.setattr(long_prompts, "is_long", lambda count, *_: count >= 16)
     assert error_of(own, twin, deterministic=backend == "invariant") < 1e-5
 
 

@@ -65,10 +65,11 @@ def test_padded_steps_equal_transformers(tmp_path, replayed, family, sizes):
 
 def test_long_prompts_are_split_between_two_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "_make_backend", lambda _, shape, does_prefill: TritonBackend(shape))
-    monkeypatch.setattr(long_prompts, "LENGTHS", range(16, 49, 16))
     asked = []
-    monkeypatch.setattr(long_prompts, "_suits_cudnn", lambda shape: not asked.append(shape))
+    monkeypatch.setattr(
+        long_prompts, "is_long", lambda count, length, _: not asked.append((count, length)) and count >= 16
+    )
     folder, prompts = write_checkpoint(tmp_path), random_prompts([5, 40, 9, 32, 70, 16])
-    config = Config(str(folder), "float32", num_pages=512, max_running_requests=8)
+    config = Config(str(folder), "float32", num_pages=512, max_running_requests=8, max_prefill_length=120)
     assert errors_against_float32(folder, prompts, *run_and_record(config, prompts, [1] * 6))[0] < 1e-5
-    assert asked
+    assert any(16 <= count < length for count, length in asked)

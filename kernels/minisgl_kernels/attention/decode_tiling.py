@@ -1,7 +1,7 @@
 """Tile sizes and launch options for decode attention.
 
-Those for heads of up to 128 were tuned on an H100, timing whole layers. Those for heads of more than 256 were
-chosen by the compiler's shared memory and spills, and never timed.
+Those for heads of up to 128 were tuned on an H100 or H200, timing whole layers. Those for heads of more than
+256 were chosen by the compiler's shared memory and spills, and never timed.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,7 @@ def split_tiling(row_heads: int, dim: int, item_bytes: int) -> SplitTiling:
         return SplitTiling(32, 4, 2, programs=2)
     keys = 64 if head_bytes <= 128 else 32
     if row_heads <= 128:
-        return SplitTiling(2 * keys, 2, 5, programs=1 + more, prefetch_keys=64, pdl=True)
+        return SplitTiling(2 * keys, 2, 3, programs=3, prefetch_keys=64, pdl=True)
     return SplitTiling(keys, 1, 5, programs=3 + more)
 
 

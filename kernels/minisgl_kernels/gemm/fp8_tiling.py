@@ -12,6 +12,9 @@ INVARIANT_WIDENING_TILING = Tiling(64, 64, 64, stages=4)
 
 @functools.cache
 def choose_tiling(m: int, n: int, k: int, card: Card) -> Tiling:
+    if m == 1 and min(n, k) >= 4096 and k % 2048 == 0:
+        # There are programs enough to take eight rows each, and so to convert each input half as often.
+        return Tiling(1, 8, 2048) if n > k else Tiling(1, 8, 1024, warps=2)
     if m == 1:
         return Tiling(1, 4, 4096, warps=8) if k % 4096 == 0 else Tiling(1, 4, 2048 if k % 2048 == 0 else 1024)
     waves = _waves(m, n, card)

@@ -1,4 +1,4 @@
-"""Tile sizes for a GEMM of [M, K] by [N, K]. The rules were fitted on an H100, inside whole layers."""
+"""Tile sizes for a GEMM of [M, K] by [N, K]. The rules were fitted on Hopper, inside whole layers."""
 
 import functools
 from typing import NamedTuple
@@ -21,6 +21,10 @@ class Tiling(NamedTuple):
 def choose_tiling(m: int, n: int, k: int, item_bytes: int, card: Card) -> Tiling | None:
     """Choose the tiles, or return None to leave the GEMM to cuBLAS."""
     narrows = n <= k
+    if m == 1 and item_bytes == 2 and n * k <= 2**22 and k <= 4096:
+        # Latency is the bound, so a narrow GEMV asks for whole rows at once.
+        whole_row = max(1024, 1 << (k - 1).bit_length())
+        return Tiling(1, 4 if k > 2048 else 2, whole_row) if narrows else Tiling(1, 4, 1024, warps=2)
     if m == 1:
         return Tiling(1, 4, 1024, prefetch_k=2048) if narrows else Tiling(1, 2 if n * k > 2**23 else 8, 1024)
     if item_bytes > 2:
@@ -43,6 +47,8 @@ def choose_tiling(m: int, n: int, k: int, item_bytes: int, card: Card) -> Tiling
     block_n = block_n_for_one_wave(64)
     if m <= 64 and block_n <= 32:
         return Tiling(64, 32, 256, stages=4, prefetch_k=512)
+    if m <= 16 and cdiv(n, 64 * card.multiprocessors) == 3:
+        return Tiling(16, 64, 128, stages=3)  # three of these fit a multiprocessor, so all run in one wave
     if m <= 16:
         return Tiling(16, 64 if block_n == 64 else 32, 128, stages=6)
     if m <= 64 or (m <= 128 and block_n <= 64 and not narrows):

@@ -52,7 +52,7 @@ def four_bit_tiling(pairs: int, experts: int, large: bool) -> GroupedTiling:
     """Choose tiles for 4-bit weights. Each tile widens them anew, so it should take all an expert has."""
     if pairs <= 8 * experts:
         return GroupedTiling(16, 64, 256, stages=3)
-    if pairs <= 24 * experts:
+    if pairs < 32 * experts:
         return GroupedTiling(32, 128, 128, stages=3)
     if large and pairs > 64 * experts:
         return GroupedTiling(128, 128, 128, stages=3)
