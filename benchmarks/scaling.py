@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_memory import used_bytes
 from benchmarks.offline import time_once
+from benchmarks.reliability.gpu_memory import used_bytes
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, write_model
 from benchmarks.workloads import Lengths, Workload

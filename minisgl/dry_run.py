@@ -4,7 +4,7 @@ from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.checkpoint.generation_config import sampling_overrides
 from minisgl.config import Config
 from minisgl.server.http.tls import tls_settings
-from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory.dry_run import plan_without_loading
 
 
 def dry_run(config: Config) -> None:

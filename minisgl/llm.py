@@ -17,7 +17,7 @@ from minisgl.checkpoint.adapter_files import first_adapters, read_adapter
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.generation_config import sampling_overrides
 from minisgl.checkpoint.new_checkpoint import open_new_checkpoint
-from minisgl.checkpoint.tensor_files import NamedTensors, tensors_to_load
+from minisgl.checkpoint.weights.tensor_files import NamedTensors, tensors_to_load
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.changes import (
     MEMORY_PARTS,

@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 
 from minisgl.layers.weights import weights_of, write_weight
-from minisgl_kernels.gemm import four_bit, quantised
+from minisgl_kernels.gemm import quantised
+from minisgl_kernels.gemm.four_bit import linear as four_bit
 from tests.checkpoints import GLM, MINIMAX, edit_json, write_checkpoint
 
 _STAY_FLOATS = ("embed_tokens", "lm_head", "gate.", "weights_proj", "in_proj_a", "in_proj_b", "visual")

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import agent, chaos, footprint, offline, online, scaling, soak, speculation, structured
-from benchmarks.conversations import Conversations, reusable_tokens
+from benchmarks import offline, online, scaling
+from benchmarks.features import agent, speculation, structured
+from benchmarks.features.conversations import Conversations, reusable_tokens
+from benchmarks.reliability import chaos, footprint, soak
 from benchmarks.roofline import least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths, Workload

@@ -10,7 +10,7 @@ class Card(NamedTuple):
     multiprocessors: int
     supports_pdl: bool  # programmatic dependent launch: see pdl_triton.py
     has_large_tiles: bool  # Hopper's 227 KB of shared memory per program, where Ada has 99
-    has_fp8: bool = True  # from Ada on; Ampere reads FP8 as bytes: see gemm/fp8_widen_triton.py
+    has_fp8: bool = True  # from Ada on; Ampere reads FP8 as bytes: see gemm/fp8/widen_triton.py
 
 
 @functools.cache

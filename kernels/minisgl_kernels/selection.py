@@ -8,17 +8,17 @@ from torch import Tensor
 
 from minisgl_kernels.attention.contiguous import contiguous_attention
 from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
-from minisgl_kernels.attention.gate import multiply_by_sigmoid
 from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
-from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.activation import activate_and_multiply, invariant_activate_and_multiply
+from minisgl_kernels.elementwise.gate import multiply_by_sigmoid
 from minisgl_kernels.elementwise.gelu_gate import gelu_gate
 from minisgl_kernels.elementwise.norm import add_normed, rms_norm
+from minisgl_kernels.elementwise.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.elementwise.soft_cap import soft_cap
 from minisgl_kernels.gemm.epilogue import Gemm, unfused
-from minisgl_kernels.gemm.four_bit import four_bit_linear, invariant_four_bit_linear
-from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
+from minisgl_kernels.gemm.four_bit.linear import four_bit_linear, invariant_four_bit_linear
+from minisgl_kernels.gemm.fp8.linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear, invariant_unfused
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.lora import add_lora, invariant_add_lora

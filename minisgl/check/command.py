@@ -9,7 +9,7 @@ from minisgl.check.verdict import Errors, choose_limits, measure, perplexity
 from minisgl.check.workload import ON_CPU, ON_GPU
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.formats.block_fp8 import BlockFp8
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec

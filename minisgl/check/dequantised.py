@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from minisgl.checkpoint.formats.selection import checked_format
-from minisgl.checkpoint.loader import fit_to_files
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import fit_to_files
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.distributed.group import Group
 from minisgl.layers.weight_format import FLOATS, Piece, WeightFormat
 from minisgl.layers.weights import Runtime, pieces_of

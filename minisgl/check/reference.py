@@ -24,7 +24,7 @@ from minisgl.check.dequantised import dequantised_state
 from minisgl.check.served import Scored
 from minisgl.checkpoint.folder import CONFIG, read_json
 from minisgl.checkpoint.overrides import with_overrides
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.core.errors import one_line
 from minisgl.core.model_spec import Checkpoint
 from minisgl.models.wrapped_config import TEXT_CONFIG, unwrapped

@@ -40,9 +40,9 @@ from minisgl.checkpoint.identity import identify
 from minisgl.checkpoint.mistral_format import for_consolidated_weights, spec_of_params
 from minisgl.checkpoint.overrides import with_overrides
 from minisgl.checkpoint.pooling_files import as_causal_lm, with_pooling
-from minisgl.checkpoint.quantisation_choice import chosen_quantisation, with_older_files
 from minisgl.checkpoint.separate_tokenizer import separate_tokenizer
 from minisgl.checkpoint.vision_files import chosen_vision
+from minisgl.checkpoint.weights.quantisation_choice import chosen_quantisation, with_older_files
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint, ModelSpec

@@ -12,8 +12,8 @@ from torch import Tensor
 from minisgl.checkpoint.formats.prepacked import cpu_floats
 from minisgl.checkpoint.formats.prepacked_int4 import cpu_format
 from minisgl.checkpoint.formats.selection import format_of
-from minisgl.checkpoint.kv_scales import read_kv_scales
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.kv_scales import read_kv_scales
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.errors import one_line

@@ -12,8 +12,8 @@ from minisgl.layers.norm import Normed
 from minisgl.models.decoder import Model
 from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
 from minisgl.worker.layout import Columns, StepSize
+from minisgl.worker.memory.states import StateCache
 from minisgl.worker.slots import SlotTables
-from minisgl.worker.states import StateCache
 from minisgl_kernels.attention.decode import SharedPrefixes
 from minisgl_kernels.attention.rows import PagedRows
 

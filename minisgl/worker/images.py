@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minisgl.checkpoint.plain_modules import check_module, load_module, module_bytes
 from minisgl.checkpoint.vision_files import without_tower
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.plain_modules import check_module, load_module, module_bytes
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.core import StartupError
 from minisgl.core.images import ImageLimits, ImageWork, PromptImage
 from minisgl.core.model_spec import ModelSpec, VisionSpec

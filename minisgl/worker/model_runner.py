@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from minisgl.checkpoint.loader import fill_at_random, load_weights
+from minisgl.checkpoint.weights.loader import fill_at_random, load_weights
 from minisgl.core.changes import MEMORY_PARTS
 from minisgl.core.plan import Capacity, StepPlan
 from minisgl.models.decoder import Model
@@ -12,12 +12,12 @@ from minisgl.worker.device import upload
 from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
+from minisgl.worker.memory.releasable import ReleasableMemory
+from minisgl.worker.memory.states import StateCache
 from minisgl.worker.model_setup import ModelSetup
 from minisgl.worker.recorded_steps import RecordedSteps
-from minisgl.worker.releasable import ReleasableMemory
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
-from minisgl.worker.states import StateCache
 
 
 class ModelRunner:

@@ -7,8 +7,8 @@ import torch
 
 from minisgl.attention.backend import MixerBackend
 from minisgl.attention.selection import choose_mixer_backends
-from minisgl.checkpoint.loader import check_weights, report_widened
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import check_weights, report_widened
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
@@ -17,8 +17,8 @@ from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Model
 from minisgl.models.selection import build_model
 from minisgl.worker.device import choose_runtime
-from minisgl.worker.kv_layout import KVLayout
-from minisgl.worker.memory import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
+from minisgl.worker.memory.kv_layout import KVLayout
+from minisgl.worker.memory.plan import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
 
 
 class ModelSetup(NamedTuple):

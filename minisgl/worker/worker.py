@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minisgl.checkpoint.loader import fit_to_files
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import fit_to_files
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.console import waiting_for
 from minisgl.core.changes import Applied, WorkerChange
@@ -22,11 +22,11 @@ from minisgl.worker.forward_pass import Step
 from minisgl.worker.graphs import StepGraph
 from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
 from minisgl.worker.lora.adapters import Adapters
+from minisgl.worker.memory.sizes import logit_rows
 from minisgl.worker.model_runner import ModelRunner
 from minisgl.worker.model_setup import plan_models
 from minisgl.worker.pooling.pooler import Pooled, Pooler
 from minisgl.worker.sampler import Sampler
-from minisgl.worker.sizes import logit_rows
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.speculation.speculator import Speculator
 from minisgl.worker.updates.updater import Updater

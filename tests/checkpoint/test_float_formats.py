@@ -11,14 +11,15 @@ import torch
 
 from minisgl import LLM, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint, read_spec
-from minisgl.checkpoint.loader import fit_to_files, load_weights
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import fit_to_files, load_weights
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import weight_bytes
 from minisgl.models.decoder import Decoder
 from minisgl.worker.device import choose_runtime
-from minisgl_kernels.gemm import four_bit, quantised
+from minisgl_kernels.gemm import quantised
+from minisgl_kernels.gemm.four_bit import linear as four_bit
 from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint
 from tests.float_packers import PROJECTIONS, by_modelopt, compressed, modelopt, modelopt_mixed, plain_fp8
 from tests.quantising import held_pieces

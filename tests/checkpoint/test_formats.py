@@ -11,8 +11,8 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.formats import awq, w4afp8
 from minisgl.checkpoint.formats.block_fp8 import BlockFp8
 from minisgl.checkpoint.formats.prepacked import cpu_floats
-from minisgl.checkpoint.loader import fill_at_random, load_weights
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import fill_at_random, load_weights
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core.quantisation import Scheme
 from minisgl.distributed.group import Group

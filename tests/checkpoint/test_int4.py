@@ -13,8 +13,8 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.checkpoint.formats import four_bit as four_bit_format
 from minisgl.checkpoint.formats.prepacked_int4 import PrepackedInt4
 from minisgl.checkpoint.formats.selection import FORMATS
-from minisgl.checkpoint.loader import check_weights, fill_at_random, load_weights, report_widened
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import check_weights, fill_at_random, load_weights, report_widened
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.flags.keywords import parse_keywords
@@ -23,7 +23,7 @@ from minisgl.layers.weights import Matrix, weight_bytes, weights_of
 from minisgl.models.decoder import Decoder
 from minisgl.models.quantisation_configs import quantisation_of
 from minisgl.worker.device import choose_runtime
-from minisgl_kernels.gemm.four_bit import FourBit, dequantise
+from minisgl_kernels.gemm.four_bit.linear import FourBit, dequantise
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.int4_packing import pack, pack_checkpoint, settings_of
 from tests.quantising import held_pieces

@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.distributed.group import Group

@@ -6,16 +6,16 @@ import torch
 
 from minisgl import LLM, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.loader import load_weights
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import load_weights
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.models.decoder import Decoder
-from minisgl.worker import sizes
 from minisgl.worker.device import choose_runtime
+from minisgl.worker.memory import sizes
 from minisgl.worker.model_setup import plan_models
 from minisgl_kernels.card import describe
-from minisgl_kernels.gemm.four_bit import Kind
+from minisgl_kernels.gemm.four_bit.linear import Kind
 from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise
 from tests.checkpoints import GLM, edit_json, write_checkpoint
 from tests.quantising import as_floats, block_fp8, held_pieces, write_quantised_models

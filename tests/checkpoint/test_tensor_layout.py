@@ -7,9 +7,9 @@ import torch
 
 from minisgl import StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.loader import check_weights, load_weights
-from minisgl.checkpoint.tensor_layout import wrapper_renames
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import check_weights, load_weights
+from minisgl.checkpoint.weights.tensor_layout import wrapper_renames
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Decoder

@@ -11,9 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from minisgl.checkpoint import loader, weight_files
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights import loader, weight_files
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint

@@ -21,7 +21,7 @@ import zmq
 
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.engine import launch
 from minisgl.transport import Inbox, KeyPair, Network, Outbox

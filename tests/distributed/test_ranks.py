@@ -12,7 +12,7 @@ import torch
 
 from minisgl import LLM, EngineError, SamplingParams, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.loader import fill_at_random
+from minisgl.checkpoint.weights.loader import fill_at_random
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import Runtime

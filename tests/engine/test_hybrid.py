@@ -6,7 +6,7 @@ import string
 import pytest
 import torch
 
-from benchmarks.conversations import Conversations, reusable_tokens
+from benchmarks.features.conversations import Conversations, reusable_tokens
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.core.messages import Request
 from minisgl.core.plan import Capacity, StepResult

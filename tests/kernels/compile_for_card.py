@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from minisgl_kernels import card
 from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
-from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue
+from minisgl_kernels.gemm.four_bit import linear as four_bit
 from minisgl_kernels.gemm.quantised import FP8, Quantised
 from minisgl_kernels.selection import choose_kernels
 

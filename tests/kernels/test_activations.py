@@ -12,8 +12,8 @@ from minisgl_kernels.elementwise.activation import (
 )
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.four_bit import Kind, dequantise, four_bit_linear
-from minisgl_kernels.gemm.fp8_linear import fp8_linear
+from minisgl_kernels.gemm.four_bit.linear import Kind, dequantise, four_bit_linear
+from minisgl_kernels.gemm.fp8.linear import fp8_linear
 from minisgl_kernels.gemm.invariant import invariant_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import quantise

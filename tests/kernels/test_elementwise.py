@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from minisgl_kernels.attention.gate import multiply_by_sigmoid
-from minisgl_kernels.attention.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.activation import SILU, activate_and_multiply
+from minisgl_kernels.elementwise.gate import multiply_by_sigmoid
 from minisgl_kernels.elementwise.norm import rms_norm
+from minisgl_kernels.elementwise.rope import mean_squares, rope_table, rotate_and_cache
 from minisgl_kernels.gemm.quantised import FP8
 from tests.kernels.twins import assert_close, scattered_rows, twins
 

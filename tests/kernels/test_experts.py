@@ -8,8 +8,8 @@ from minisgl.layers.norm import Normed
 from minisgl.layers.weights import Runtime, pieces_of, weights_of, write_weight
 from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
-from minisgl_kernels.gemm import four_bit
-from minisgl_kernels.gemm.four_bit import Kind
+from minisgl_kernels.gemm.four_bit import linear as four_bit
+from minisgl_kernels.gemm.four_bit.linear import Kind
 from minisgl_kernels.gemm.quantised import dequantise, quantise
 from minisgl_kernels.moe import fp8_grouped_gemm_triton, weight_tiles_triton
 from minisgl_kernels.moe.experts import invariant_run_experts, run_experts

@@ -5,10 +5,10 @@ import torch
 
 from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
-from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.four_bit import Kind, four_bit_linear, invariant_four_bit_linear
-from minisgl_kernels.gemm.four_bit_tiling import GemvTiling, Tiling
+from minisgl_kernels.gemm.four_bit import linear as four_bit
+from minisgl_kernels.gemm.four_bit.linear import Kind, four_bit_linear, invariant_four_bit_linear
+from minisgl_kernels.gemm.four_bit.tiling import GemvTiling, Tiling
 from minisgl_kernels.gemm.linear import linear
 from tests.kernels.twins import assert_close, twins
 
@@ -91,7 +91,7 @@ def test_the_pytorch_gemm_works_in_slices(monkeypatch):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_widening_rounds_each_weight_about_once(name, dtype):
-    from minisgl_kernels.gemm.four_bit_triton import widen
+    from minisgl_kernels.gemm.four_bit.linear_triton import widen
 
     weight, floats = random_weight(19, {"awq": 384, "other-scales": 192}.get(name, 160), *FORMATS[name])
     wide = widen(weight, torch.empty_like(floats, dtype=dtype))
@@ -119,14 +119,14 @@ def test_float32_inputs():
 
 @pytest.mark.parametrize("name", ["awq", "nvfp4"])
 def test_split_k_among_programs(name):
-    from minisgl_kernels.gemm.four_bit_triton import launch
+    from minisgl_kernels.gemm.four_bit.linear_triton import launch
 
     tiling = Tiling(32, 64, 128, 3, splits=2, tma=True)
     check(lambda *arguments: launch(*arguments, tiling), name, 35, 72, 256, HALF, gated=True)
 
 
 def test_one_rows_outlier_costs_the_other_groups_no_precision():
-    from minisgl_kernels.gemm.four_bit_gemv_triton import gemv
+    from minisgl_kernels.gemm.four_bit.gemv_triton import gemv
 
     weight, floats = random_weight(8, 256, *FORMATS["awq"])
     weight.scales[:, 0], floats[:, :128] = 0, 0
@@ -144,7 +144,7 @@ def test_one_rows_nan_reaches_every_output():
 
 @pytest.mark.parametrize("n", [40, 300])
 def test_many_rows_widen_the_weight_in_slices(n, monkeypatch):
-    from minisgl_kernels.gemm.four_bit_triton import by_cublas
+    from minisgl_kernels.gemm.four_bit.linear_triton import by_cublas
 
     monkeypatch.setattr(four_bit, "_WORKSPACE", 1)
     assert four_bit.workspace_bytes(n, 128, HALF) == min(n, 256) * 128 * 2
@@ -178,7 +178,7 @@ def run_assembly(text, words):
 @pytest.mark.parametrize("integers", [True, False])
 @pytest.mark.parametrize(("half", "offset", "short"), [(torch.bfloat16, 128, 126), (torch.float16, 1024, 14)])
 def test_the_assembly_widens_every_word(integers, half, offset, short):
-    from minisgl_kernels.gemm.four_bit_tiles_triton import plane_assembly
+    from minisgl_kernels.gemm.four_bit.tiles_triton import plane_assembly
 
     words = torch.stack([torch.arange(2**16), torch.randperm(2**16)], 1)
     for plane in range(4):

@@ -7,7 +7,7 @@ from minisgl_kernels.gemm.quantised import FP8
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument, widen_fp8  # noqa: E402
+from minisgl_kernels.gemm.fp8.widen_triton import fp8_argument, widen_fp8  # noqa: E402
 
 
 @triton.jit

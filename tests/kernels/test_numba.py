@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from minisgl_kernels.attention.decode import decode_attention
-from minisgl_kernels.attention.rope import rope_table, rotate_and_cache
 from minisgl_kernels.attention.rows import gather_inputs, kv_indices_of
 from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm
+from minisgl_kernels.elementwise.rope import rope_table, rotate_and_cache
 from minisgl_kernels.gemm.epilogue import Epilogue
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.panels import Panels, panel_linear

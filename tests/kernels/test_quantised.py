@@ -5,7 +5,7 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.fp8_linear import fp8_linear, invariant_fp8_linear
+from minisgl_kernels.gemm.fp8.linear import fp8_linear, invariant_fp8_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import FP8, dequantise, quantise
 from minisgl_kernels.moe.experts import run_experts
@@ -74,10 +74,10 @@ def test_a_norm_before_an_fp8_gemm_loses_no_more_than_rounding_the_inputs_does(d
 @pytest.fixture
 def without_fp8(monkeypatch):
     """Makes the dense kernels take this card for an Ampere."""
-    from minisgl_kernels.gemm import fp8_linear_triton
+    from minisgl_kernels.gemm.fp8 import linear_triton
 
     card = card_of(torch.empty(0).device)._replace(has_fp8=False, has_large_tiles=False)
-    monkeypatch.setattr(fp8_linear_triton, "card_of", lambda _: card)
+    monkeypatch.setattr(linear_triton, "card_of", lambda _: card)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_an_invariant_row_by_channel_has_the_same_bits_alone_as_among_others(req
 
 
 def test_cublas_gets_a_scale_for_each_row_and_each_channel():
-    from minisgl_kernels.gemm.fp8_cublas_triton import cublas_takes, fp8_by_cublas
+    from minisgl_kernels.gemm.fp8.cublas_triton import cublas_takes, fp8_by_cublas
 
     weight, inputs = random_fp8(32, 96, 1, 96), torch.randn(7, 96) * torch.arange(1, 8)[:, None]
     norm = Norm(torch.randn(96), 1.0)

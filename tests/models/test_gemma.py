@@ -9,7 +9,7 @@ import torch
 from minisgl import LLM, SamplingParams
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
-from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory.dry_run import plan_without_loading
 from tests.check.test_check import check  # noqa: F401
 from tests.checkpoints import BOS, EOS, byte_tokenizer, edit_json, edit_tensors, stacked_experts
 from tests.float_packers import modelopt

@@ -16,7 +16,7 @@ from minisgl.distributed.group import Group
 from minisgl.layers.moe import MixtureOfExperts
 from minisgl.layers.weights import Runtime
 from minisgl.models.families import model_spec
-from minisgl_kernels.gemm.four_bit import FourBit
+from minisgl_kernels.gemm.four_bit.linear import FourBit
 from tests.check.test_check import SHORT, UNCHECKED, check, mean_errors  # noqa: F401 (a fixture)
 from tests.checkpoints import edit_json, edit_tensors
 from tests.gpt_oss_files import write_gpt_oss

@@ -10,8 +10,8 @@ import torch
 
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.checkpoint.checkpoint import open_checkpoint, read_spec
-from minisgl.checkpoint.kv_scales import read_kv_scales
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.kv_scales import read_kv_scales
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.models.families import model_spec
 from minisgl.text.tokenization.tokenizer import load_tokenizer

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from benchmarks.eagle3_model import Eagle3
+from benchmarks.features.eagle3_model import Eagle3
 from tests.checkpoints import GLM, HYBRID_MOE, VOCAB, edit_json, edit_tensors, write_checkpoint
 from tests.deepseek_checkpoints import SIZES
 

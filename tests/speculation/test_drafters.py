@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.verification import always_draft
+from benchmarks.features.verification import always_draft
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.cli import parse_flags
 from minisgl.core.plan import NEWEST
-from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory.dry_run import plan_without_loading
 from minisgl.worker.speculation.streams import streams_of
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.quantising import quantise_checkpoint

@@ -11,7 +11,7 @@ from minisgl.cli import parse_flags
 from minisgl.core.messages import Request
 from minisgl.scheduler.sequence import Lease, Sequence
 from minisgl.speculation import ngram
-from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory.dry_run import plan_without_loading
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
 from tests.speculation.engines import tune

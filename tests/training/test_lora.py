@@ -6,12 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from benchmarks.verification import always_draft
+from benchmarks.features.verification import always_draft
 from minisgl import LLM, SamplingParams, StartupError
 from minisgl.checkpoint.checkpoint import read_spec
 from minisgl.cli import parse_flags
 from minisgl.core import RequestError
-from minisgl.worker.dry_run import plan_without_loading
+from minisgl.worker.memory.dry_run import plan_without_loading
 from tests.checkpoint.test_int4 import packed
 from tests.checkpoints import HYBRID, edit_json, write_checkpoint
 from tests.reference import random_prompts

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.verification import always_draft
+from benchmarks.features.verification import always_draft
 from minisgl import LLM, SamplingParams
 from minisgl.core import RequestError, StartupError
 from minisgl.core.messages import Chat, Submission

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from benchmarks import images
+from benchmarks.features import images
 from tests.servers import Server
 from tests.vision.checkpoints import IMAGE_TOKEN, data_url, file_of, picture, user
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from benchmarks.determinism import count_results
+from benchmarks.features.determinism import count_results
 from minisgl import LLM, SamplingParams
 from minisgl.config import Config
 from minisgl.core import RequestError

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks.determinism import count_results
+from benchmarks.features.determinism import count_results
 from minisgl import LLM
 from minisgl.checkpoint.checkpoint import open_checkpoint
-from minisgl.checkpoint.loader import load_weights
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import load_weights
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import weight_bytes

@@ -13,8 +13,8 @@ from minisgl.core import StartupError
 from minisgl.core.plan import PageWrite
 from minisgl.distributed.group import Group
 from minisgl.engine.engine import Engine
-from minisgl.worker.dry_run import plan_without_loading
-from minisgl.worker.kv_layout import KVLayout
+from minisgl.worker.memory.dry_run import plan_without_loading
+from minisgl.worker.memory.kv_layout import KVLayout
 from minisgl.worker.worker import Worker
 from minisgl_kernels.attention.rows import kv_indices_of
 from tests import reference

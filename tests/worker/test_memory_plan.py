@@ -15,8 +15,8 @@ from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.cli import parse_flags
 from minisgl.config import Config
 from minisgl.dry_run import dry_run
-from minisgl.worker.dry_run import plan_without_loading
-from minisgl.worker.memory import GIB
+from minisgl.worker.memory.dry_run import plan_without_loading
+from minisgl.worker.memory.plan import GIB
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.quantising import quantise_checkpoint
 from tests.servers import ROOT

@@ -1,1 +1,1 @@
-"""Norms and activations."""
+"""Norms, activations, gates and rotary embeddings."""

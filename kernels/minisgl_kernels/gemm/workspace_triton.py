@@ -8,7 +8,7 @@ from torch import Tensor
 from minisgl_kernels.elementwise.activation_triton import activate_and_multiply
 from minisgl_kernels.elementwise.norm_triton import rms_norm
 from minisgl_kernels.gemm.epilogue import Epilogue
-from minisgl_kernels.gemm.four_bit import workspace_rows
+from minisgl_kernels.gemm.four_bit.linear import workspace_rows
 from minisgl_kernels.gemm.linear_triton import linear
 
 Widen = Callable[[int, Tensor], Tensor]  # fills and returns a matrix with the weight's rows from this one on

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm, rms_norm
-from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Epilogue, Gemm
-from minisgl_kernels.gemm.four_bit import FourBit
+from minisgl_kernels.gemm.four_bit import linear as four_bit
+from minisgl_kernels.gemm.four_bit.linear import FourBit
 from minisgl_kernels.gemm.invariant import invariant_linear
 from minisgl_kernels.gemm.linear import linear
 from minisgl_kernels.gemm.quantised import Quantised, dequantise

@@ -11,8 +11,8 @@ from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation import SILU, Activation
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.elementwise.norm_triton import rms_norm
-from minisgl_kernels.gemm.four_bit import FourBit, Kind
-from minisgl_kernels.gemm.four_bit_gemv_triton import gemv_takes
+from minisgl_kernels.gemm.four_bit.gemv_triton import gemv_takes
+from minisgl_kernels.gemm.four_bit.linear import FourBit, Kind
 from minisgl_kernels.moe import experts_tiling as rules
 from minisgl_kernels.moe.experts import Biases, Stack, values_of
 from minisgl_kernels.moe.four_bit_grouped_gemm_triton import four_bit_grouped_gemm

@@ -8,8 +8,8 @@ from torch import Tensor
 from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation import Activation
-from minisgl_kernels.gemm.four_bit import FourBit
-from minisgl_kernels.gemm.four_bit_tiles_triton import add_product, apply_factors, layout_of, read_weights
+from minisgl_kernels.gemm.four_bit.linear import FourBit
+from minisgl_kernels.gemm.four_bit.tiles_triton import add_product, apply_factors, layout_of, read_weights
 from minisgl_kernels.gemm.linear_triton import store_tile, weight_rows
 from minisgl_kernels.moe.experts_tiling import FLOAT32_FOUR_BIT_TILING, GroupedTiling
 from minisgl_kernels.moe.grouping_triton import Groups, find_pairs

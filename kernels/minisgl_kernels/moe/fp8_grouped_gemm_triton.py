@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minisgl_kernels.card import card_of
 from minisgl_kernels.elementwise.activation import Activation
-from minisgl_kernels.gemm.fp8_inputs_triton import round_inputs
+from minisgl_kernels.gemm.fp8.inputs_triton import round_inputs
 from minisgl_kernels.gemm.linear_triton import store_tile
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.moe.experts import Stack

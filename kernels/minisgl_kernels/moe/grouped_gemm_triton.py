@@ -10,7 +10,7 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.elementwise.activation_triton import activate
-from minisgl_kernels.gemm.fp8_widen_triton import widen_fp8
+from minisgl_kernels.gemm.fp8.widen_triton import widen_fp8
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.moe.experts import values_of
 from minisgl_kernels.moe.experts_tiling import GroupedTiling

@@ -14,9 +14,9 @@ from minisgl_kernels.card import card_of
 from minisgl_kernels.cdiv import cdiv
 from minisgl_kernels.elementwise.activation import Activation
 from minisgl_kernels.elementwise.norm import Norm
-from minisgl_kernels.gemm.four_bit import FourBit
-from minisgl_kernels.gemm.four_bit_gemv_triton import round_pairs, split_four
-from minisgl_kernels.gemm.four_bit_tiles_triton import CHUNK, prefetch_weights, read_row_parts, table_width
+from minisgl_kernels.gemm.four_bit.gemv_triton import round_pairs, split_four
+from minisgl_kernels.gemm.four_bit.linear import FourBit
+from minisgl_kernels.gemm.four_bit.tiles_triton import CHUNK, prefetch_weights, read_row_parts, table_width
 from minisgl_kernels.gemm.linear_triton import store_tile, weight_rows
 from minisgl_kernels.moe.experts_tiling import threads_for
 from minisgl_kernels.moe.four_bit_one_token_triton import read_vectors

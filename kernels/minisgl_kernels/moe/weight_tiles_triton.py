@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minisgl_kernels.card import card_of
-from minisgl_kernels.gemm.fp8_widen_triton import fp8_argument
+from minisgl_kernels.gemm.fp8.widen_triton import fp8_argument
 from minisgl_kernels.gemm.quantised import Quantised
 
 

@@ -20,7 +20,7 @@ from minisgl.layers.weight_format import (
 )
 from minisgl_kernels.card import Card
 from minisgl_kernels.gemm.epilogue import Gemm
-from minisgl_kernels.gemm.four_bit import workspace_bytes
+from minisgl_kernels.gemm.four_bit.linear import workspace_bytes
 from minisgl_kernels.gemm.quantised import FP8, SMALLEST_KERNEL_GROUP, Quantised, dequantise, quantise
 from minisgl_kernels.selection import Kernels
 

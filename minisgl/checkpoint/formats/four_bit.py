@@ -13,9 +13,9 @@ from minisgl.core.cdiv import cdiv
 from minisgl.core.quantisation import Scheme
 from minisgl.layers.weight_format import Piece, Read, WeightFormat, fused_shape
 from minisgl_kernels.card import Card
-from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Gemm
-from minisgl_kernels.gemm.four_bit import FourBit, Kind
+from minisgl_kernels.gemm.four_bit import linear as four_bit
+from minisgl_kernels.gemm.four_bit.linear import FourBit, Kind
 from minisgl_kernels.selection import Kernels
 
 PER_WORD = 8  # codes in an int32
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 class Unpacked(NamedTuple):
-    """The numbers of a `Part`, as `minisgl_kernels.gemm.four_bit.fill` takes them."""
+    """The numbers of a `Part`, as `minisgl_kernels.gemm.four_bit.linear.fill` takes them."""
 
     codes: Tensor  # uint8 [rows, columns]
     scales: Tensor  # [rows, groups]

@@ -8,7 +8,7 @@ from torch import Tensor
 from minisgl.checkpoint.formats.four_bit import FourBitFormat, Part, Unpacked, divided, nibbles
 from minisgl.core.cdiv import cdiv
 from minisgl.layers.weight_format import FLOAT_TYPES, Piece, Read, StoredTensor
-from minisgl_kernels.gemm.four_bit import Kind
+from minisgl_kernels.gemm.four_bit.linear import Kind
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from minisgl.checkpoint.formats.four_bit import FourBitFormat, Part, Unpacked
 from minisgl.layers.weight_format import Piece, Read, StoredTensor, WeightFormat, fused_shape
-from minisgl_kernels.gemm import four_bit
 from minisgl_kernels.gemm.epilogue import Gemm
-from minisgl_kernels.gemm.four_bit import FourBit, Kind
+from minisgl_kernels.gemm.four_bit import linear as four_bit
+from minisgl_kernels.gemm.four_bit.linear import FourBit, Kind
 from minisgl_kernels.selection import Kernels
 
 _ROW_STEP = 16  # the GEMM takes only multiples of it

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from minisgl.checkpoint.formats import awq, block_fp8, fp4, gptq, packed_int4, w4afp8
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.core import StartupError
 from minisgl.core.model_spec import ModelSpec
 from minisgl.core.quantisation import Quantisation, Scheme

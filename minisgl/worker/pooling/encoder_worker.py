@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from minisgl.checkpoint.plain_modules import check_module, load_module, module_bytes
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.plain_modules import check_module, load_module, module_bytes
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.core.changes import Applied, WorkerChange
@@ -21,7 +21,7 @@ from minisgl.distributed.group import Group
 from minisgl.models.encoders.config import first_position
 from minisgl.models.encoders.encoder import Bucket, EncoderModel
 from minisgl.worker.device import choose_runtime, upload
-from minisgl.worker.memory import GIB, MemoryPlan, measure_budget
+from minisgl.worker.memory.plan import GIB, MemoryPlan, measure_budget
 from minisgl.worker.pooling.pooler import Pooled, Pooler, pool
 
 logger = logging.getLogger(__name__)

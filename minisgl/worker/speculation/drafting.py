@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from minisgl.checkpoint.loader import draft_token_ids
+from minisgl.checkpoint.weights.loader import draft_token_ids
 from minisgl.core.plan import MAX_DRAFTING_STREAMS, NEWEST, REJECTED, Capacity, StepPlan
 from minisgl.distributed.group import Group
 from minisgl.models.decoder import Decoder

@@ -6,9 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from minisgl.checkpoint.formats.selection import format_of
-from minisgl.checkpoint.loader import check_pieces, check_weights, fit_to_files, load_piece, load_weights
-from minisgl.checkpoint.tensor_files import TensorFiles
-from minisgl.checkpoint.weight_files import WeightFiles
+from minisgl.checkpoint.weights.loader import (
+    check_pieces,
+    check_weights,
+    fit_to_files,
+    load_piece,
+    load_weights,
+)
+from minisgl.checkpoint.weights.tensor_files import TensorFiles
+from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint
 from minisgl.distributed.group import Group

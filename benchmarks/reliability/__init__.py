@@ -1,0 +1,1 @@
+"""Benchmarks of faults, start-up and memory."""

@@ -1,0 +1,1 @@
+"""GEMMs with 4-bit weights: INT4, NVFP4 and MXFP4."""

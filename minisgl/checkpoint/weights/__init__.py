@@ -1,0 +1,1 @@
+"""Finds a checkpoint's tensors, and loads them into a model."""

@@ -1,0 +1,1 @@
+"""The device's memory: how it is planned, laid out and given back."""
