@@ -1,4 +1,4 @@
-# For a host with an NVIDIA driver and the NVIDIA Container Toolkit. Only the extras need this image's nvcc.
+# For a host with an NVIDIA driver for CUDA 13 and the NVIDIA Container Toolkit. Only the extras need this image's nvcc.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 # Triton compiles a small C launcher at run time, against the Python headers.
@@ -12,16 +12,17 @@ ENV PATH=/opt/minisgl/bin:$PATH
 ARG TORCH_VERSION=2.11.0
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
 
-# flash-attn builds against the installed torch, so the build tools must be installed beside it.
-ARG EXTRAS=flashinfer,modelscope
+# kimi and mistral bring those families' tokenizers.
+ARG EXTRAS=check,flashinfer,kimi,mistral,modelscope
 COPY . /src
+# flash-attn builds against the installed torch, so the build tools must be installed beside it.
 RUN pip install --no-cache-dir hatchling ninja psutil wheel \
     && pip install --no-cache-dir --no-build-isolation "/src[${EXTRAS}]"
 
 RUN install -d -o 1000 -g 1000 /cache
 USER 1000:1000
 WORKDIR /cache
-# Models and compiled kernels are all cached under the home folder.
+# The hubs, Triton, FlashInfer and Numba (which can't write beside the package) all cache under the home folder.
 ENV HOME=/cache
 VOLUME /cache
 EXPOSE 1919
