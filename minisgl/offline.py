@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Abort, Admitted, Failed, Rejected, Request
+from minisgl.core.messages import Abort, Accepted, Failed, Rejected, Request
 from minisgl.engine.engine import Engine
 from minisgl.text.detokenizer import Detokenizer
 
@@ -33,7 +33,7 @@ def complete(
                 if isinstance(event, Rejected):
                     if not rejected:
                         rejected, inbox = event, [Abort(id) for id in completions]
-                elif isinstance(event, Admitted):
+                elif isinstance(event, Accepted):
                     completion.num_prompt_tokens = event.num_prompt_tokens
                 elif isinstance(event, Failed):
                     completion.finish_reason, completion.error = "abort", event.message

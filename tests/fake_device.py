@@ -138,7 +138,7 @@ class FakeDevice:
             self.num_rejected.items() if plan.draft_tokens and self.capacity.num_states else ()
         ):
             self.blocks[self.state_writes[slot].block] = self.steps[slot][-count - 1]
-        if self.capacity.key_lookahead:
+        if self.capacity.key_shift:
             self.follow(plan, results)
         self.results.append(StepResult(results))
 

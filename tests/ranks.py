@@ -7,7 +7,7 @@ import torch
 
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.distributed.rendezvous import join_group
-from minisgl.worker.device import choose_device
+from minisgl.worker.runtime import choose_device
 
 
 def on_ranks(config, function, *arguments):

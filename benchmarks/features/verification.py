@@ -22,7 +22,7 @@ def always_draft(llm: LLM) -> None:
     """Makes every step draft as many tokens as the flags allow, however few are accepted."""
     assert llm._engine and llm._engine.speculation
     speculation = llm._engine.speculation
-    most, ngrams = speculation.capacity.max_stream_draft_tokens, speculation.ngrams
+    most, ngrams = speculation.capacity.max_request_draft_tokens, speculation.ngrams
     speculation.choose_counts = lambda scheduler, masked: {  # type: ignore[method-assign]
         lease: most
         for lease in scheduler.running.values()

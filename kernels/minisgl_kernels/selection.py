@@ -8,7 +8,8 @@ from torch import Tensor
 
 from minisgl_kernels.attention.contiguous import contiguous_attention
 from minisgl_kernels.attention.decode import Schedule, decode_attention, schedule_decode
-from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
+from minisgl_kernels.attention.invariant import invariant_prefill_attention
+from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import gather_inputs
 from minisgl_kernels.elementwise.activation import activate_and_multiply, invariant_activate_and_multiply
 from minisgl_kernels.elementwise.gate import multiply_by_sigmoid

@@ -1,4 +1,4 @@
-"""Settles whether a model embeds, scores or generates, from sentence-transformers' files and the flags."""
+"""Decides whether a model embeds, scores or generates, from sentence-transformers' files and the flags."""
 
 from pathlib import Path
 from typing import Any, Literal, TypeVar

@@ -1,4 +1,4 @@
-"""Settles whether a model is served with its vision tower, from its files and the flags."""
+"""Decides whether a model is served with its vision tower, from its files and the flags."""
 
 from pathlib import Path
 

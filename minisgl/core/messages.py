@@ -1,6 +1,6 @@
 """A request on its way in, and the events that it causes on the way out.
 
-Each choice of each prompt has an id of its own. An id yields either `Rejected`, or `Admitted` and then
+Each choice of each prompt has an id of its own. An id yields either `Rejected`, or `Accepted` and then
 output, of which exactly the last has a finish reason or is `Failed`. A bug can bring `Failed` at any point.
 """
 
@@ -131,7 +131,7 @@ class FlushCache(Struct, tag=True):
     id: int = 0  # of the `Answer`
 
 
-class Admitted(Struct, tag=True):
+class Accepted(Struct, tag=True):
     """The request is in the waiting queue, and can no longer be refused. It has no slot yet."""
 
     id: int
@@ -140,9 +140,14 @@ class Admitted(Struct, tag=True):
     parser_settings: ParserSettings = ParserSettings()
     num_image_bytes: int = 0
 
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        image_bytes = sum(image.num_bytes for image in request.images)
+        return cls(request.id, len(request.prompt), request.params, request.parser_settings, image_bytes)
+
 
 class Queued(Struct, tag=True):
-    """Detokenizer to frontend: `Admitted`, less the fields that only the detokenizer needs."""
+    """Detokenizer to frontend: `Accepted`, less the fields that only the detokenizer needs."""
 
     id: int
     num_prompt_tokens: int
@@ -171,7 +176,7 @@ class Rejected(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
-    """The last event of an admitted request that the engine gave up on."""
+    """The last event of an accepted request that the engine gave up on."""
 
     id: int
     message: str
@@ -268,6 +273,6 @@ class Status(Struct, tag=True):
 
 
 SchedulerCommand = Request | Abort | FlushCache
-SchedulerEvent = Admitted | Rejected | Failed | TokenOutput
-TextEvent = Admitted | Rejected | Failed | TextOutput
+SchedulerEvent = Accepted | Rejected | Failed | TokenOutput
+TextEvent = Accepted | Rejected | Failed | TextOutput
 FrontendEvent = Queued | Rejected | Failed | TextOutput

@@ -1,16 +1,18 @@
 """What the scheduler and a worker say to each other."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from minisgl.core.cdiv import cdiv
 from minisgl.core.images import ImageLimits, ImageWork, PromptImage
 from minisgl.core.logprob import Logprob
+from minisgl.core.messages import Request
 from minisgl.core.pooling import PoolingOptions
 from minisgl.core.sampling_params import SamplingParams
 
 MAX_SHARED_PREFIXES = 8  # in one step
-MAX_ROW_SNAPSHOTS = 3
-MAX_DRAFTING_STREAMS = 16  # with more running requests, the device has no compute to spare for draft tokens
+MAX_ROW_SNAPSHOTS = 3  # of a recurrent state, in a step; it also caps a hybrid's draft tokens
+MAX_DRAFTING_REQUESTS = 16  # with more running requests, the device has no compute to spare for draft tokens
 # Stand-ins for a token id:
 NEWEST = -1  # in a plan: the token that the slot sampled last, which only the device may know yet
 REJECTED = -1  # in a result: the row follows a rejected draft token
@@ -20,7 +22,7 @@ NO_TOKEN = -2  # in a result: the row's logits are all NaN
 class Capacity(Struct, frozen=True):
     """The limits that the worker's memory plan sets for the scheduler."""
 
-    num_pages: int  # the KV budget, in pages that span all layers; `pool_size` counts the real ones
+    num_pages: int  # the KV budget: pages for each cache group, on average. They share a pool of `pool_size`
     page_size: int
     num_slots: int  # sequences that can run at once
     max_seq_len: int  # never more than the pool holds
@@ -28,11 +30,11 @@ class Capacity(Struct, frozen=True):
     max_mixed_step_tokens: int  # all tokens of a step that has decode rows: it bounds inter-token latency
     # For speculation. Costs are rough fractions of a plain step's time.
     max_draft_tokens: int = 0  # in one step
-    max_stream_draft_tokens: int = 0  # of one request in a step
+    max_request_draft_tokens: int = 0  # of one request in a step
     row_cost: float = 0.0  # of one more decode row
     draft_cost: float = 0.0  # of one step of the drafter
     overlaps_drafts: bool = False  # a step may be planned before the last one's accepted lengths are known
-    key_lookahead: int = 0  # 1 where a drafter's KV at a position also depends on the next token
+    key_shift: int = 0  # 1 where a drafter's KV at a position also depends on the next token
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
     num_states: int = 0  # blocks for a hybrid model's recurrent states; more than `num_slots`
     whole_prompts: bool = False  # no chunks and no cached prefixes; `max_prefill_tokens` holds any prompt
@@ -72,6 +74,20 @@ class Join(Struct):
     pooling: PoolingOptions | None = None
     images: tuple[PromptImage, ...] = ()  # all of the prompt's, cached or not, without their inputs
     adapter: str = ""  # a LoRA adapter's digest
+
+    @classmethod
+    def of(cls, slot: int, request: Request, tokens: list[int]) -> "Join":
+        return cls(
+            slot,
+            request.params,
+            request.noise_key,
+            request.stop_ids,
+            num_prompt_tokens=len(request.prompt),
+            history=list(tokens) if request.params.has_penalties else [],
+            pooling=request.pooling,
+            images=tuple(replace(image, inputs={}) for image in request.images),
+            adapter=request.adapter,
+        )
 
 
 class PageWrite(Struct, array_like=True):

@@ -22,6 +22,10 @@ class ToolOffer(Struct, frozen=True):
     only: str | None = None  # with "required", the one tool that must be called
     parallel: bool = True
 
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if self.only in (None, tool.name)]
+
 
 class ToolCall(Struct):
     """A whole call, or a piece of one. A call's first piece has its id and name, and no other does."""

@@ -22,7 +22,7 @@ from minisgl.core.changes import (
     Wake,
     WorkerChange,
 )
-from minisgl.core.messages import Rejected, Request
+from minisgl.core.messages import Failed, Rejected, Request, TokenOutput
 from minisgl.core.model_spec import Checkpoint
 from minisgl.scheduler.scheduler import Scheduler
 
@@ -50,8 +50,8 @@ class Control:
         again = f", or send {len(self._stale)} tensors again, such as {min(self._stale)}"
         return f"{self._cause}; update the weights from a folder{'' if _ALL in self._stale else again}"
 
-    def admit(self, request: Request) -> Request | Rejected:
-        """Settles the request's adapter for good, whatever becomes of its name."""
+    def resolve_adapter(self, request: Request) -> Request | Rejected:
+        """Replaces the adapter's name by its digest. Rejects an unknown one, and any request in an outage."""
         if self._stale:
             return Rejected(request.id, self.outage, None, transient=True)
         if not request.adapter:
@@ -59,6 +59,13 @@ class Control:
         if digest := self._digests.get(request.adapter):
             return replace(request, adapter=digest)
         return Rejected(request.id, f"no adapter {request.adapter!r} is loaded", "lora")
+
+    def add_version(self, events: list[TokenOutput | Failed]) -> None:
+        """Tells each new token which weights made it."""
+        if self.weight_version != "0":  # which is the default
+            for event in events:
+                if isinstance(event, TokenOutput):
+                    event.weight_version = self.weight_version
 
     def apply(self, change: Change, scheduler: Scheduler, send: Send) -> None:
         """Call this with no plan in flight.

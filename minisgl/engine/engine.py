@@ -14,7 +14,6 @@ from minisgl.core.messages import (
     Request,
     SchedulerCommand,
     SchedulerEvent,
-    TokenOutput,
     Vocabulary,
 )
 from minisgl.core.plan import Capacity, Masks, StepPlan, StepResult
@@ -137,21 +136,15 @@ class Engine:
             self.speculation.learn(self.scheduler.in_flight[0], result)
         events = self.scheduler.commit(result)
         self.num_steps_done += 1
-        if (version := self.control.weight_version) != "0":
-            for event in events:
-                if isinstance(event, TokenOutput):
-                    event.weight_version = version
+        self.control.add_version(events)
         if self.constraints:
             self.constraints.advance(events)
         return [*events, *self._send_masks()]
 
     def _add(self, request: Request) -> SchedulerEvent:
-        admitted = self.control.admit(request)
-        event = (
-            admitted
-            if isinstance(admitted, Rejected)
-            else self.constraints.add(admitted) or self.scheduler.add(admitted)
-        )
+        event: Request | SchedulerEvent = self.control.resolve_adapter(request)
+        if isinstance(event, Request):
+            event = self.constraints.add(event) or self.scheduler.add(event)
         if isinstance(event, Rejected):
             self.constraints.forget(request.id)
         return event

@@ -7,7 +7,6 @@ from collections import deque
 
 from minisgl.checkpoint.adapter_files import first_adapters
 from minisgl.child import ChildArgs, run_as_child
-from minisgl.config import Config
 from minisgl.console import waiting_for
 from minisgl.core import EngineError, RequestError, SamplingParams, StartupError
 from minisgl.core.changes import Applied, ChangeRequest, Sleep, WorkerChange
@@ -23,13 +22,12 @@ from minisgl.core.messages import (
     SchedulerEvent,
     Vocabulary,
 )
-from minisgl.core.plan import Capacity
 from minisgl.core.pooling import no_output
 from minisgl.core.queries import Answer
 from minisgl.engine.engine import Engine
 from minisgl.engine.grammars import Grammars
 from minisgl.engine.status import StatusReport
-from minisgl.engine.worker_group import WorkerGroup
+from minisgl.engine.worker_group import WorkerGroup, with_pools_of
 from minisgl.transport import Inbox, Outbox
 
 logger = logging.getLogger("minisgl.engine")  # __name__ is __main__ here
@@ -125,7 +123,7 @@ class SchedulerProcess:
             self.restarts_in_a_row += 1
             logger.error("Replacing the workers, because %s", crash)
             self.status.recovering()
-            while self.control.asleep and not self.changes:  # until then, the GPU is a trainer's
+            while self.control.asleep and not self.changes:  # a trainer may be using the GPU until a wake
                 self.inbox.poll(_POLL_SECONDS)
                 self._read_inbox()
             try:
@@ -192,12 +190,6 @@ class SchedulerProcess:
     def _send(self, events: list[SchedulerEvent]) -> None:
         if events:
             self.detokenizer.send(events)
-
-
-def with_pools_of(capacity: Capacity, config: Config) -> Config:
-    """The flags that give new workers the same pages and state blocks, however much memory is free now."""
-    pages, states = capacity.num_pages, capacity.num_states or None
-    return dataclasses.replace(config, num_pages=pages, page_size=capacity.page_size, num_states=states)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from llguidance import LLTokenizer
 from minisgl.core.messages import ThinkingBudget
 
 # More tokens than can be in flight, draft tokens included. Until then a request needs no mask.
-_LOOKAHEAD = 16
+_MASK_MARGIN = 16
 
 
 class Thought:
@@ -22,7 +22,7 @@ class Thought:
 
     @property
     def is_near_its_budget(self) -> bool:
-        return self.num_tokens_left < _LOOKAHEAD
+        return self.num_tokens_left < _MASK_MARGIN
 
     @property
     def forced_token(self) -> int | None:

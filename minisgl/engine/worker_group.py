@@ -1,5 +1,6 @@
 """The executor for workers in processes of their own. It talks to rank 0, which passes each plan on."""
 
+import dataclasses
 import itertools
 import shutil
 from collections.abc import Callable
@@ -108,3 +109,9 @@ class WorkerGroup:
             self.wait(None)
         self._has_message = False
         return self._results.receive()
+
+
+def with_pools_of(capacity: Capacity, config: Config) -> Config:
+    """The flags that give new workers the same pages and state blocks, however much memory is free now."""
+    pages, states = capacity.num_pages, capacity.num_states or None
+    return dataclasses.replace(config, num_pages=pages, page_size=capacity.page_size, num_states=states)

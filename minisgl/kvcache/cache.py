@@ -21,10 +21,10 @@ class Allocation:
     nodes: list[int]  # the radix node of each page that it has published or reused
     pages: list[list[int]]  # by group
     first_held: list[int]  # by group, an index into `pages`: earlier ones have left the window, and are freed
-    # Its first lookup, in tokens. Later hits are likely to end near the last two.
-    num_hit_tokens: int
-    num_known_tokens: int  # where it branches off the tree, whose nodes may have lost their pages
-    prompt_length: int
+    # Three lengths at its admission. Later requests' hits are likely to end near the last two.
+    num_hit_tokens: int  # reused from the cache
+    num_known_tokens: int  # matched in the tree, even where the pages had been evicted
+    prompt_length: int  # all its tokens, with any output from before a preemption
     num_sent: int = 0  # leading pages for which the device's page tables are up to date
 
 
@@ -34,14 +34,14 @@ class Hit(NamedTuple):
     allocation: Allocation  # whose pages are not held yet
     num_tokens: int
     num_pages_needed: int  # to compute the rest: new pages, and the hit's own that are idle now
-    is_ready: bool = True  # else it can be claimed only in a later step
+    is_ready: bool = True  # False for a hybrid with no free state block, or whose snapshot this step writes
 
 
 class KVCache:
     """Keeps track of which pages hold which tokens. The tensors are the worker's.
 
     The device runs steps in order, and writes all of a step's KV for a layer before it reads any. So a page
-    can be shared as soon as a step that fills it is planned, and reused as soon as it is released.
+    of known tokens can be shared once a step that fills it is planned, and a released one reused at once.
     """
 
     def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
@@ -63,8 +63,15 @@ class KVCache:
         first_held = [
             first_page_seen(window, count * self.page_size, self.page_size) for window in self.windows
         ]
-        lengths = count * self.page_size, len(nodes) * self.page_size, len(tokens)
-        allocation = Allocation(salt, nodes[:count], [row[:count] for row in pages], first_held, *lengths)
+        allocation = Allocation(
+            salt,
+            nodes[:count],
+            [row[:count] for row in pages],
+            first_held,
+            num_hit_tokens=count * self.page_size,
+            num_known_tokens=len(nodes) * self.page_size,
+            prompt_length=len(tokens),
+        )
         num_idle = sum(len(self.pool.idle.keys() & held) for held in self._held(allocation))
         return Hit(
             allocation, count * self.page_size, num_idle + self.num_pages_lacking(allocation, len(tokens))
@@ -109,7 +116,7 @@ class KVCache:
 
     def publish(self, allocation: Allocation, tokens: list[int], num_computed: int) -> None:
         """Puts the pages that are full of computed and confirmed tokens in the tree, for others to reuse."""
-        num_known = len(tokens) - self.capacity.key_lookahead
+        num_known = len(tokens) - self.capacity.key_shift
         nodes, num_full = allocation.nodes, min(num_computed, num_known) // self.page_size
         while (index := len(nodes)) < num_full and self.reuse_prefixes:
             nodes.append(node := self.tree.insert(nodes[-1] if nodes else allocation.salt, tokens, index))

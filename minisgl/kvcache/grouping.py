@@ -1,6 +1,6 @@
 """Splits a model's layers into cache groups whose pages are the same size, so that one pool serves them all.
 
-The pool is a number of equal buffers, and a page is the same stretch of each. A buffer is as wide as a whole
+The pool is a number of equal buffers, and a page is the same range of each. A buffer is as wide as a whole
 number of any kind's tensors: one layer's keys, say, or the keys and the values of a layer half that size.
 """
 

@@ -87,6 +87,14 @@ def _quantisable(pieces: Sequence[Piece]) -> list[Piece]:
     return [piece if piece.quantisable else replace(piece, quantisable=True) for piece in pieces]
 
 
+def residual_bytes(block: nn.Module, copies: int, hidden_size: int, runtime: Runtime) -> int:
+    """What a token takes in a block that holds `copies` of the residual stream, for the memory plan."""
+    scratch = {weight.format.scratch_bytes(weight.tensors) for weight in weights_of(block)}
+    copies += runtime.group.size if runtime.group.sums_in_order else 0  # an ordered all-reduce gathers all
+    copies += 2 if any(scratch) else 0  # a GEMM that converts its inputs may not write its output in place
+    return copies * hidden_size * runtime.dtype.itemsize + sum(scratch)
+
+
 def weights_of(model: nn.Module) -> list[Weight | Matrix]:
     """List a model's weights, layer by layer. One that two layers share comes once."""
     found = (

@@ -16,9 +16,9 @@ from minisgl.layers.norm import Normed, RMSNorm
 from minisgl.layers.per_layer_inputs import PerLayerInputs
 from minisgl.layers.rope import Rope
 from minisgl.layers.vocabulary import Embedding, LMHead, StateHead
-from minisgl.layers.weights import Runtime, weights_of
+from minisgl.layers.weights import Runtime, residual_bytes
 from minisgl.models.sandwich_block import SandwichBlock
-from minisgl.models.vision.inputs import NO_IMAGES, ImageInputs
+from minisgl.models.vision.inputs import ImageInputs
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -36,12 +36,7 @@ class Block(nn.Module):
             if isinstance(spec.mlp, Experts)
             else GatedMLP(f"{name}.mlp", hidden_size, spec.mlp, runtime)
         )
-        # For the memory plan: copies of the residual stream. An ordered all-reduce adds one for each rank.
-        copies = 5 + (runtime.group.size if runtime.group.sums_in_order else 0)
-        # A GEMM that converts its inputs may also need a buffer for its output, before the residual sum.
-        scratch = {weight.format.scratch_bytes(weight.tensors) for weight in weights_of(self)}
-        copies += 2 if any(scratch) else 0
-        self.activation_bytes = copies * hidden_size * runtime.dtype.itemsize + sum(scratch)
+        self.activation_bytes = residual_bytes(self, 5, hidden_size, runtime)
 
     def forward(self, x: Tensor, cos_sin: Tensor, view: CacheView[Any], kept: Tensor | None) -> Tensor:
         """h = x + attention(norm(x)), then h + mlp(norm(h)), in place. GEMMs fuse the norms and sums."""
@@ -103,7 +98,7 @@ class Decoder(Model):
         rope_positions: Tensor,
         views: Mapping[int, CacheView[Any]],
         kept: Tensor | None,
-        images: ImageInputs = NO_IMAGES,
+        images: ImageInputs,
     ) -> Normed:
         """Runs a step's tokens through all layers, and returns the states that `head` turns into logits.
 
@@ -113,6 +108,7 @@ class Decoder(Model):
         cos_sins = [rope(rope_positions, images.rope_offsets) for rope in self.ropes]
         token_ids = images.splice(token_ids, embeddings)
         x, final_tap = embeddings, self.taps.get(len(self.blocks))
+        # The last layer drops the tokens that need no logits, unless a drafter or LoRA needs them all.
         keeps_at = len(self.blocks) - (final_tap is None and not self.runs_all_tokens)
         inputs = self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else ()
         for layer, (block, rope) in enumerate(zip(self.blocks, self.rope_of_layer, strict=True)):

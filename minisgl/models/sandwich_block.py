@@ -12,7 +12,7 @@ from minisgl.layers.mlp import GatedMLP
 from minisgl.layers.norm import RMSNorm
 from minisgl.layers.per_layer_inputs import PerLayerGate
 from minisgl.layers.weight_format import Piece
-from minisgl.layers.weights import Runtime, weights_of
+from minisgl.layers.weights import Runtime, residual_bytes
 
 
 class SandwichBlock(nn.Module):
@@ -37,10 +37,7 @@ class SandwichBlock(nn.Module):
             self.gate = PerLayerGate(name, size, model.per_layer_input_size, runtime)
             self.gate_output_norm = norm("post_per_layer_input_norm")
         self.scalar = runtime.weight(Piece(f"{name}.layer_scalar", (1,))) if model.layer_scalars else None
-        # For the memory plan: `Block`'s copies of the residual stream, and an output that awaits its norm.
-        copies = 6 + (runtime.group.size if runtime.group.sums_in_order else 0)
-        scratch = {weight.format.scratch_bytes(weight.tensors) for weight in weights_of(self)}
-        self.activation_bytes = copies * size * runtime.dtype.itemsize + sum(scratch)
+        self.activation_bytes = residual_bytes(self, 6, size, runtime)  # one more output awaits its norm
 
     def forward(
         self,

@@ -1,6 +1,6 @@
 """Plans the vision tower's work: which images a step encodes, and where their rows go."""
 
-from msgspec.structs import replace
+from collections.abc import Callable
 
 from minisgl.core.images import ImageLimits, ImageWork, PromptImage, Splice
 from minisgl.core.plan import StepPlan
@@ -25,7 +25,15 @@ class ImagePlanner:
         self._work, self._used = ImageWork(), dict[bytes, int]()
         self._num_encoded, self._has_served_oldest = 0, False
 
-    def fit(self, lease: Lease, count: int, is_oldest: bool, may_grow: bool = True) -> int:
+    def reserve(self, lease: Lease, count: int, is_oldest: bool, allocate: Callable[[int], bool]) -> int:
+        """Plans the images in a chunk of about `count` tokens, halved until `allocate` finds it pages."""
+        count = self._fit(lease, count, is_oldest)
+        while count and not allocate(count):
+            count = self._fit(lease, count // 2, is_oldest, may_grow=False)
+        self._take(lease, count, is_oldest)
+        return count
+
+    def _fit(self, lease: Lease, count: int, is_oldest: bool, may_grow: bool = True) -> int:
         """Ends a chunk before the first image that must wait for another step. Returns its new length.
 
         So that it can't starve, the oldest prompt gets one image in a step whatever the budget. If it starts
@@ -48,8 +56,8 @@ class ImagePlanner:
             num_encoded, is_owed = num_encoded + cost, False
         return count
 
-    def take(self, lease: Lease, count: int, is_oldest: bool) -> None:
-        """Plans the images in the lease's next `count` tokens, which `fit` has allowed."""
+    def _take(self, lease: Lease, count: int, is_oldest: bool) -> None:
+        """Plans the images in the lease's next `count` tokens, which `_fit` has allowed."""
         start = lease.num_planned_tokens
         for image in _images_in(lease, start, start + count):
             if self.cached.pop(image.digest, None) is None:
@@ -69,10 +77,6 @@ class ImagePlanner:
                 del self.cached[next(iter(self.cached))]
             self._work.kept, plan.images = list(self.cached), self._work
         self._begin_step()
-
-
-def without_pixels(images: tuple[PromptImage, ...]) -> tuple[PromptImage, ...]:
-    return tuple(replace(image, inputs={}) for image in images)
 
 
 def _images_in(lease: Lease, start: int, stop: int) -> list[PromptImage]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from minisgl.core.errors import PromptTooLongError
 from minisgl.core.logprob import Logprob
-from minisgl.core.messages import Admitted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
+from minisgl.core.messages import Accepted, Failed, FinishReason, Rejected, Request, TokenOutput, Totals
 from minisgl.core.plan import NEWEST, NO_TOKEN, REJECTED, Capacity, Join, StepPlan, StepResult
 from minisgl.kvcache.cache import Hit, KVCache
 from minisgl.kvcache.hybrid_cache import HybridCache
 from minisgl.scheduler import quarantine
-from minisgl.scheduler.images import ImagePlanner, without_pixels
+from minisgl.scheduler.images import ImagePlanner
 from minisgl.scheduler.queue import WaitingQueue
 from minisgl.scheduler.sequence import Lease, PlanInFlight, Sequence
 from minisgl.scheduler.shared_prefixes import find_shared_prefixes
@@ -36,14 +36,13 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not (self.waiting or self.running or self.in_flight)
 
-    def add(self, request: Request) -> Admitted | Rejected:
+    def add(self, request: Request) -> Accepted | Rejected:
         """Queues a request, unless it can never fit."""
         length, limit = len(request.prompt), self.capacity.max_seq_len
         if length + (request.params.max_tokens != 0) > limit:
             return Rejected.of(request.id, PromptTooLongError.of(request.prompt_field, length, limit))
-        self.waiting.append(Sequence(request, limit, self.capacity.key_lookahead))
-        image_bytes = sum(image.num_bytes for image in request.images)
-        return Admitted(request.id, length, request.params, request.parser_settings, image_bytes)
+        self.waiting.append(Sequence(request, limit, self.capacity.key_shift))
+        return Accepted.of(request)
 
     def abort(self, request_id: int) -> TokenOutput | None:
         """Ends a request. Returns its last event, or None if it is unknown or has ended already."""
@@ -262,14 +261,15 @@ class Scheduler:
         return budget - left
 
     def _reserve(self, lease: Lease, count: int) -> int:
-        """Takes the pages and images for a chunk of about `count` tokens, or for less. Returns its length."""
-        images = self.images if lease.sequence.request.images else None
-        is_oldest = lease is next(iter(self._prefilling))
-        count = images.fit(lease, count, is_oldest) if images else count
-        while count and not self.cache.allocate(lease.allocation, lease.num_planned_tokens + count):
-            count = images.fit(lease, count // 2, is_oldest, may_grow=False) if images else count // 2
-        if images:
-            images.take(lease, count, is_oldest)
+        """Takes the pages for a chunk of about `count` tokens, or for less. Returns its length."""
+
+        def allocate(count: int) -> bool:
+            return self.cache.allocate(lease.allocation, lease.num_planned_tokens + count)
+
+        if self.images and lease.sequence.request.images:
+            return self.images.reserve(lease, count, lease is next(iter(self._prefilling)), allocate)
+        while count and not allocate(count):
+            count //= 2
         return count
 
     def _admit(self, plan: StepPlan, sequence: Sequence | None) -> Lease | None:
@@ -302,11 +302,7 @@ class Scheduler:
             sequence.num_cached_tokens = hit.num_tokens
             self.totals.prompt_tokens += len(tokens)
             self.totals.cached_tokens += hit.num_tokens
-        history = list(tokens) if request.params.has_penalties else []
-        sampling = request.params, request.noise_key, request.stop_ids, len(request.prompt), history
-        plan.joins.append(
-            Join(lease.slot, *sampling, request.pooling, without_pixels(request.images), request.adapter)
-        )
+        plan.joins.append(Join.of(lease.slot, request, tokens))
         return lease
 
     def _match(self, sequence: Sequence) -> Hit:
@@ -369,7 +365,7 @@ class Scheduler:
             self._preempt(next(one for one in leases if one.sequence.request.client == client), yields=True)
 
     def _preempt(self, lease: Lease, yields: bool = False) -> None:
-        """Requeues a sequence, to be recomputed: ahead of all, or if it `yields`, of its client's only."""
+        """Requeues a sequence at the front. With `yields`, only ahead of its own client's requests."""
         self._release(lease)
         self.waiting.put_first(lease.sequence, of_its_client=yields)
         self.totals.preemptions += 1

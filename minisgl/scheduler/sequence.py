@@ -7,19 +7,18 @@ from minisgl.core.logprob import Logprob
 from minisgl.core.messages import FinishReason, Request
 from minisgl.core.plan import ScoredChunk, StepPlan
 from minisgl.kvcache.cache import Allocation
+from minisgl.scheduler.cache_keys import cache_keys
 
 
 class Sequence:
     """A request and its confirmed tokens. This is all that survives a preemption or a crash."""
 
-    def __init__(self, request: Request, max_seq_len: int, key_lookahead: int = 0) -> None:
+    def __init__(self, request: Request, max_seq_len: int, key_shift: int = 0) -> None:
         self.request = request
         self.tokens = request.prompt  # and then the output. Choices share the list until they first run
-        # What the prefix cache knows it by. Mostly `keys` is that same list.
-        self.salt = f"{request.adapter} {request.cache_salt}"
-        self.keys, self._lookahead = _cache_keys(request), key_lookahead
-        if key_lookahead:  # each position has the next token as its key, and the last one has none yet
-            self.salt, self.keys = f"{self.keys[0]} {self.salt}", [*self.keys[1:], 0]
+        # The prefix cache knows it by these. `keys` is `tokens` itself, unless images or a drafter alter it.
+        self.salt, self.keys = cache_keys(request, key_shift)
+        self._key_shift = key_shift
         most = request.params.max_tokens
         self.max_len = max_seq_len if most is None else min(max_seq_len, len(request.prompt) + most)
         self.wants_prompt_scored = request.params.prompt_logprobs is not None  # until its first output
@@ -37,18 +36,10 @@ class Sequence:
         """Adds an output token. Returns the finish reason, if it is the last."""
         self.tokens.append(token)
         if self.keys is not self.tokens:
-            self.keys.insert(len(self.keys) - self._lookahead, token)
+            self.keys.insert(len(self.keys) - self._key_shift, token)
         if token in self.request.stop_ids:
             return "stop"
         return "length" if len(self.tokens) == self.max_len else None
-
-
-def _cache_keys(request: Request) -> list[int]:
-    """The prompt, with each image's whole digest as a negative number in place of its first token."""
-    keys = list(request.prompt) if request.images else request.prompt
-    for image in request.images:
-        keys[image.start] = ~int.from_bytes(image.digest)
-    return keys
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from minisgl.core.plan import MAX_DRAFTING_STREAMS, REJECTED, Capacity, StepPlan, StepResult
+from minisgl.core.plan import MAX_DRAFTING_REQUESTS, REJECTED, Capacity, StepPlan, StepResult
 from minisgl.scheduler.scheduler import Scheduler
 from minisgl.scheduler.sequence import Lease, PlanInFlight
 from minisgl.speculation.ngram import NgramProposer
@@ -65,11 +65,11 @@ class Speculation:
 
     def choose_counts(self, scheduler: Scheduler, masked: Container[int]) -> dict[Lease, int]:
         """Return the number of tokens to draft for each request, or {} if a plain step would be faster."""
-        if not 0 < (streams := len(scheduler.running)) <= MAX_DRAFTING_STREAMS:
+        if not 0 < (num_running := len(scheduler.running)) <= MAX_DRAFTING_REQUESTS:
             return {}
         # `price` is the time that one more draft token per request adds, as a fraction of a plain step.
         row_cost = self.capacity.row_cost
-        price = (streams * row_cost + self.capacity.draft_cost) / (1 + streams * row_cost)
+        price = (num_running * row_cost + self.capacity.draft_cost) / (1 + num_running * row_cost)
         least = _MIN_GAIN if self.capacity.overlaps_drafts else _NO_OVERLAP_COST
         counts, gain, room = {}, 0.0, self.capacity.max_draft_tokens
         for lease in scheduler.running.values():
@@ -77,7 +77,7 @@ class Speculation:
                 continue
             record = self.records.setdefault(lease, _Acceptance())
             # Add draft tokens while that raises `rate`, the expected tokens per plain step's time.
-            chance, most = record.chance, min(self.capacity.max_stream_draft_tokens, room)
+            chance, most = record.chance, min(self.capacity.max_request_draft_tokens, room)
             count, expected, rate = 0, 1.0, 1.0
             while count < most and chance ** (count + 1) > price * rate:
                 count += 1
@@ -87,4 +87,4 @@ class Speculation:
                 record.decay(_IDLE_DECAY)
             elif not self.ngrams or self.ngrams.can_propose(lease):
                 counts[lease], gain, room = count, gain + rate - 1, room - count
-        return counts if gain >= least * streams else {}
+        return counts if gain >= least * num_running else {}

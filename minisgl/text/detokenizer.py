@@ -5,7 +5,7 @@ import codecs
 from transformers import PreTrainedTokenizerBase
 
 from minisgl.core.logprob import Logprob
-from minisgl.core.messages import Abort, Admitted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
+from minisgl.core.messages import Abort, Accepted, Failed, SchedulerEvent, TextEvent, TextOutput, TokenOutput
 from minisgl.core.parser_settings import ParserSettings
 from minisgl.text.failures import log_failure
 from minisgl.text.harmony.parser import HarmonyParser
@@ -36,7 +36,7 @@ class Detokenizer:
                             if not event.finish_reason:
                                 aborts.append(Abort(event.id))
                     continue
-                if isinstance(event, Admitted):
+                if isinstance(event, Accepted):
                     # The choices of a prompt come together, each with a copy. Only one is kept.
                     if not admitted or (admitted.params, admitted.parser_settings) != (
                         event.params,
@@ -63,7 +63,7 @@ class Detokenizer:
 class _TextStream:
     """One sequence's detokenizer state: partial UTF-8, held-back stop strings, and its parser."""
 
-    def __init__(self, admitted: Admitted, token_bytes: TokenBytes) -> None:
+    def __init__(self, admitted: Accepted, token_bytes: TokenBytes) -> None:
         self.params = params = admitted.params
         settings = admitted.parser_settings
         self.echo = settings.echo

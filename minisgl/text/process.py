@@ -13,7 +13,7 @@ from minisgl.core import RequestError
 from minisgl.core.messages import (
     MAX_COPIED_BYTES,
     Abort,
-    Admitted,
+    Accepted,
     Choices,
     Failed,
     Heartbeat,
@@ -135,7 +135,7 @@ def handle_events(
     converted, aborts = detokenizer.convert(events)
     outgoing = [
         Queued(one.id, one.num_prompt_tokens, one.parser_settings.prompt_ids, one.num_image_bytes)
-        if isinstance(one, Admitted)
+        if isinstance(one, Accepted)
         else one
         for one in converted
     ]

@@ -48,7 +48,7 @@ class ForwardPass:
         self.images: ImageInputs = NO_IMAGES  # of the step that was loaded last
 
     def forward(self, step: Step) -> None:
-        self.project(self.states(step, step.device.sampled_tokens if step.size.prefills else None))
+        self.project(self.hidden_states(step, step.device.sampled_tokens if step.size.prefills else None))
 
     def project(self, states: Normed) -> Tensor:
         """Computes the logits of `states`, in the shared buffer."""
@@ -56,7 +56,7 @@ class ForwardPass:
         self.model.head.logits(states, logits)
         return logits
 
-    def states(self, step: Step, kept: Tensor | None) -> Normed:
+    def hidden_states(self, step: Step, kept: Tensor | None) -> Normed:
         """Runs the model, and returns the final hidden states of the tokens in `kept`, or else of all."""
         tables, size, views = self.tables, step.size, dict[int, CacheView[Any]]()
         for index, group in enumerate(self.groups):

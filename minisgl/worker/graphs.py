@@ -7,10 +7,10 @@ import torch
 
 from minisgl.console import progress
 from minisgl.core.plan import Capacity, StepPlan
-from minisgl.worker.device import stage, upload
 from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
 from minisgl.worker.sampler import Sampler
+from minisgl.worker.transfer import stage, upload
 
 Replay = Callable[[], None]
 

@@ -17,7 +17,7 @@ from minisgl.layers.weights import Runtime
 from minisgl.media.processors import ImageProcessor, to_numpy
 from minisgl.models.vision.inputs import ImageInputs
 from minisgl.models.vision.tower import build_tower
-from minisgl.worker.device import stage, upload
+from minisgl.worker.transfer import stage, upload
 
 _MIN_CACHE_TOKENS = 8192
 

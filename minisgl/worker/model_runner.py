@@ -8,7 +8,6 @@ from minisgl.core.changes import MEMORY_PARTS
 from minisgl.core.plan import Capacity, StepPlan
 from minisgl.models.decoder import Model
 from minisgl.models.selection import build_model
-from minisgl.worker.device import upload
 from minisgl.worker.forward_pass import ForwardPass, Step
 from minisgl.worker.graphs import StepGraph, StepGraphs, graph_sizes
 from minisgl.worker.layout import StepSize, lay_out, pack, unpack
@@ -18,6 +17,7 @@ from minisgl.worker.model_setup import ModelSetup
 from minisgl.worker.recorded_steps import RecordedSteps
 from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
+from minisgl.worker.transfer import upload
 
 
 class ModelRunner:

@@ -16,9 +16,9 @@ from minisgl.distributed.group import Group
 from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Model
 from minisgl.models.selection import build_model
-from minisgl.worker.device import choose_runtime
 from minisgl.worker.memory.kv_layout import KVLayout
 from minisgl.worker.memory.plan import MemoryPlan, max_draft_tokens, measure_budget, plan_memory
+from minisgl.worker.runtime import choose_runtime
 
 
 class ModelSetup(NamedTuple):
@@ -44,7 +44,7 @@ def plan_models(
     setups: list[ModelSetup] = []
     weightless: list[Model] = []
     for spec, files in models:
-        if setups:  # the draft only proposes, so its bits don't matter
+        if setups:  # draft tokens are verified, so the drafter's bits don't matter
             config = dataclasses.replace(config, deterministic=False, attention_backend="auto")
         if spec.drafter:  # it reads the model's states
             config = dataclasses.replace(config, dtype=str(setups[0].runtime.dtype).removeprefix("torch."))

@@ -17,7 +17,7 @@ from minisgl.distributed.collectives import PeerError
 from minisgl.distributed.group import Group
 from minisgl.distributed.rendezvous import TcpRendezvous, join_group
 from minisgl.transport import Inbox, Network, Outbox
-from minisgl.worker.device import choose_device
+from minisgl.worker.runtime import choose_device
 from minisgl.worker.selection import make_worker
 
 _PEER_FAILURE_WAIT_SECONDS = 5
@@ -59,7 +59,7 @@ def _serve(args: ChildArgs, group: Group, place: str | Network) -> None:
     report(WorkersReady(worker.capacity, worker.memory.parts, worker.chosen_flags))
     while True:
         # While the device is busy this spins, because either a plan or a result may come first.
-        if worker.has_result():
+        if worker.in_flight.has_result():
             report(worker.collect())
         elif not worker.is_busy() or inbox.poll():
             message = inbox.receive()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from minisgl.core import SamplingParams
 from minisgl.core.plan import NEWEST, REJECTED, Join, Masks, StepPlan
-from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns
+from minisgl.worker.transfer import stage, upload
 from minisgl_kernels.sampling.sampling import IN_OUTPUT, IN_PROMPT, Setting
 from minisgl_kernels.selection import Kernels
 
@@ -50,7 +50,7 @@ class Sampler:
         self.penalised: set[int] = set()
         self.biases: dict[int, list[_Bias]] = {}
 
-    def admit(self, joins: list[Join]) -> None:
+    def join(self, joins: list[Join]) -> None:
         """Set up the sampling state of the requests that have just been given a slot."""
         for join in joins:
             settings = self.host_settings[join.slot]

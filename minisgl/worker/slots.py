@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from minisgl.core.cdiv import cdiv
 from minisgl.core.plan import Capacity, PageWrite
-from minisgl.worker.device import stage, upload
+from minisgl.worker.transfer import stage, upload
 
 
 class SlotTables:

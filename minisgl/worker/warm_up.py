@@ -1,14 +1,51 @@
 """Dummy steps to run at start-up, so that no request waits for a kernel to compile or runs out of memory."""
 
+import gc
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from minisgl.attention import long_prompts
+from minisgl.console import waiting_for
 from minisgl.core import SamplingParams
 from minisgl.core.cdiv import cdiv
 from minisgl.core.images import ImageWork, PromptImage, Splice
-from minisgl.core.plan import NEWEST, Capacity, Join, ScoredChunk, SharedPrefix, StepPlan
+from minisgl.core.plan import NEWEST, Capacity, Join, Masks, ScoredChunk, SharedPrefix, StepPlan
+
+if TYPE_CHECKING:
+    from minisgl.worker.worker import Worker
+
+
+def warm_up(worker: "Worker") -> None:
+    """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
+    capacity, runner, graph_rows = worker.capacity, worker.runner, worker.memory.max_graph_rows
+    plans = list(warm_up_plans(capacity)) if worker.device.type == "cuda" else []
+    if plans:
+        from minisgl_kernels.compilation_triton import compile_only
+
+        with waiting_for("the kernels to compile"), compile_only():
+            _submit(worker, plans)
+    elif runner.model.kernels.decodes_on_cpu:
+        with waiting_for("the kernels to compile"):
+            _submit(worker, [_step(1, [], SamplingParams())])  # a CPU's kernels have no tilings
+    if plans and runner.images:
+        plans += image_plans(capacity, runner.images.largest_image())
+    _submit(worker, plans)
+    runner.capture(capacity, graph_rows)
+    if worker.speculator:
+        worker.speculator.capture(graph_rows)
+    if plans:
+        worker.submit(plans[0])  # the largest must also fit beside the graphs
+        gc.collect()  # or all that loading made would set off a slow collection under a request
+    worker.drain()
+
+
+def _submit(worker: "Worker", plans: list[StepPlan]) -> None:
+    for plan in plans:
+        worker.submit(plan)
+        if plan.awaits_masks:
+            worker.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(worker.sampler.vocab_size)))
 
 
 def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
@@ -27,9 +64,9 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     largest = _step(capacity.num_slots - len(counts), counts, elaborate)
     yield replace(largest, scored=[ScoredChunk(largest.num_decodes, [0] * min(counts[0], 256), 2)])
     yield replace(_step(1, [], plain), awaits_masks=True)
-    if capacity.max_stream_draft_tokens:
+    if capacity.max_request_draft_tokens:
         one = _step(1, [], elaborate)
-        drafts = [NEWEST] + [0] * min(2, capacity.max_stream_draft_tokens, capacity.max_seq_len - 1)
+        drafts = [NEWEST] + [0] * min(2, capacity.max_request_draft_tokens, capacity.max_seq_len - 1)
         count = len(drafts)
         yield StepPlan(
             [0] * count, [1] * count, [*range(1, count + 1)], [], count, count, one.joins, draft_tokens=drafts
@@ -43,11 +80,6 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
         yield _step(rows, [], plain)
         yield replace(_step(rows, [], plain), shared_prefixes=[SharedPrefix(0, [0])])
         yield _step(0, [min(count, longest)], plain)
-
-
-def one_decode() -> StepPlan:
-    """A step of one decode row. It compiles all of a CPU's kernels, since they have no tilings."""
-    return _step(1, [], SamplingParams())
 
 
 def image_plans(capacity: Capacity, image: PromptImage) -> list[StepPlan]:

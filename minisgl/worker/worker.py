@@ -1,9 +1,6 @@
 """One device's model, cache and tables, behind `submit` and `collect`."""
 
-import gc
 import logging
-import time
-from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -12,7 +9,6 @@ from torch import Tensor
 from minisgl.checkpoint.weights.loader import fit_to_files
 from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
-from minisgl.console import waiting_for
 from minisgl.core.changes import Applied, WorkerChange
 from minisgl.core.model_spec import Checkpoint
 from minisgl.core.plan import Masks, StepPlan, StepResult
@@ -20,7 +16,8 @@ from minisgl.distributed.group import Group
 from minisgl.layers.norm import Normed
 from minisgl.worker.forward_pass import Step
 from minisgl.worker.graphs import StepGraph
-from minisgl.worker.logprobs import OutputLogprobs, Scores, read_rows, score_prompts
+from minisgl.worker.in_flight import InFlight
+from minisgl.worker.logprobs import LogprobTensors, OutputLogprobs, RowLogprobs, score_prompts
 from minisgl.worker.lora.adapters import Adapters
 from minisgl.worker.memory.sizes import logit_rows
 from minisgl.worker.model_runner import ModelRunner
@@ -30,7 +27,7 @@ from minisgl.worker.sampler import Sampler
 from minisgl.worker.slots import SlotTables
 from minisgl.worker.speculation.speculator import Speculator
 from minisgl.worker.updates.updater import Updater
-from minisgl.worker.warm_up import image_plans, one_decode, warm_up_plans
+from minisgl.worker.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +38,15 @@ class _Forwarded(NamedTuple):
     plan: StepPlan
     step: Step
     graph: StepGraph | None
-    prompt_scores: list[list[Scores]]
+    prompt_logprobs: list[list[LogprobTensors]]
 
 
 class _Launched(NamedTuple):
     """A step whose results are on their way to the host."""
 
     tokens: Tensor
-    tops: dict[int, int]  # by row, how many top logprobs it wants
-    scores: Scores | None
-    prompt_scores: list[list[Scores]]
-    event: torch.cuda.Event | None
+    logprobs: RowLogprobs | None
+    prompt_logprobs: list[list[LogprobTensors]]
     pooled: Pooled | None
 
 
@@ -86,8 +81,7 @@ class Worker:
         rows = logit_rows(capacity)
         self.logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=self.device)
         self.sampler = Sampler(tables.newest, vocab_size, rows, runtime.kernels)
-        self.logprobs, self.kernels = OutputLogprobs(), runtime.kernels
-        self._scores_as_sampled = config.logprobs_mode == "processed_logprobs"
+        self.logprobs = OutputLogprobs(self.sampler, runtime.kernels, config.logprobs_mode)
         self.pooler = main.spec.pooling and Pooler(main.spec.pooling, checkpoint.folder, self.device)
         self.runner = ModelRunner(main, capacity, tables, self.sampler, self.logits)
         draft = drafts[0] if drafts else None
@@ -95,12 +89,11 @@ class Worker:
             Speculator(self.runner, draft, capacity, group) if capacity.max_draft_tokens else None
         )
         self.adapters = Adapters(self.runner.model, runtime, config, capacity) if config.enable_lora else None
-        drafter = self.speculator and self.speculator.drafter
-        runners = [self.runner, drafter.runner] if drafter else [self.runner]
+        runners = self.speculator.runners if self.speculator else [self.runner]
         self.updater = Updater(runners, checkpoint, self.adapters, config)
-        self.in_flight: deque[_Launched] = deque()
+        self.in_flight = InFlight[_Launched](self.device)
         self._awaits_masks = False
-        self._warm_up()
+        warm_up(self)
         group.all_reduce_min(0)  # no rank is ready until all are
 
     @torch.inference_mode()
@@ -126,32 +119,22 @@ class Worker:
         """Whether a GPU has a step under way."""
         return bool(self.in_flight) or (self._awaits_masks and self.device.type == "cuda")
 
-    def has_result(self) -> bool:
-        """Whether `collect` would return at once."""
-        return bool(self.in_flight) and ((event := self.in_flight[0].event) is None or event.query())
-
     def wait(self, seconds: float) -> bool:
-        """Whether a step is in flight, for which `collect` then waits. If none is, it sleeps."""
-        if not self.in_flight:
-            time.sleep(seconds)
-        return bool(self.in_flight)
+        return self.in_flight.wait(seconds)
 
     def collect(self) -> StepResult:
         """Waits for the oldest plan's result."""
-        tokens, tops, scores, prompt_scores, event, pooled = self.in_flight.popleft()
-        if event is not None:
-            event.synchronize()
+        tokens, logprobs, prompt_logprobs, pooled = self.in_flight.pop()
         result = StepResult(
             tokens.tolist(),
-            read_rows(scores, tops) if scores else {},
-            [[entry for part in parts for entry in part.read()] for parts in prompt_scores],
+            logprobs.read() if logprobs else {},
+            [[entry for part in parts for entry in part.read()] for parts in prompt_logprobs],
         )
         return pooled.add_to(result) if pooled else result
 
     def drain(self) -> None:
         self._awaits_masks = False
-        while self.in_flight:
-            self.collect()
+        self.in_flight.drain()
 
     def _on_our_gpu(self) -> torch.cuda.device:
         """Makes our GPU the current one. That is set for each thread, and `LLM` may be called from any."""
@@ -161,68 +144,31 @@ class Worker:
         self.tables.write_pages(plan.page_writes)
         if self.adapters:
             self.adapters.prepare(plan)
-        (step, graph), forward_pass, prompt_scores = self.runner.load(plan), self.runner.forward_pass, []
+        (step, graph), forward_pass, prompt_logprobs = self.runner.load(plan), self.runner.forward_pass, []
         if self.speculator:
             self.speculator.before_forward(plan, step)
         if plan.scored:
-            hidden, norm = states = forward_pass.states(step, kept=None)
-            prompt_scores = score_prompts(forward_pass, states, plan)
+            hidden, norm = states = forward_pass.hidden_states(step, kept=None)
+            prompt_logprobs = score_prompts(forward_pass, states, plan)
             forward_pass.project(Normed(hidden[step.device.sampled_tokens], norm))
         else:
             self.runner.forward(step, graph)
         if self.speculator:
             self.speculator.before_sampling(plan, step)
-        self.sampler.admit(plan.joins)
-        self.logprobs.admit(plan.joins)
-        return _Forwarded(plan, step, graph, prompt_scores)
+        self.sampler.join(plan.joins)
+        self.logprobs.join(plan.joins)
+        return _Forwarded(plan, step, graph, prompt_logprobs)
 
     def _sample(self, forwarded: _Forwarded, masks: Masks | None) -> None:
-        plan, step, graph, prompt_scores = forwarded
-        count, scores = plan.num_sampled, None
-        tokens = drawn = self.sampler.drawn[:count]
+        plan, step, graph, prompt_logprobs = forwarded
+        count = plan.num_sampled
+        tokens = self.sampler.drawn[:count]
         pooled = self.pooler.of_decoder(self.logits, plan) if self.pooler else None
-        if (tops := self.logprobs.wanted(plan.slots[:count])) and not self._scores_as_sampled:
-            distributions = self.kernels.log_softmax(self.logits[:count])  # before the sampler changes them
+        self.logprobs.before_sampling(plan, self.logits)
         if count:
             tokens = self.sampler.sample(self.logits, plan, step.device, masks, graph.draw if graph else None)
-        if tops:
-            if self._scores_as_sampled:
-                distributions = self.sampler.distributions(
-                    self.logits[:count], step.device.sampled_slots[:count]
-                )
-            scores = Scores.of(distributions, drawn.clamp(min=0), max(tops.values()))  # NO_TOKEN is no id
-        # The copy lands in pinned memory, and is valid once the event has passed.
+        logprobs = self.logprobs.after_sampling(plan, self.logits, step.device.sampled_slots)
         on_host = tokens.to("cpu", non_blocking=True, copy=True)
-        event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(_Launched(on_host, tops, scores, prompt_scores, event, pooled))
-        if self.speculator:  # after the event, so that the host need not wait for the drafter
+        self.in_flight.append(_Launched(on_host, logprobs, prompt_logprobs, pooled))
+        if self.speculator:  # only now, so that the result need not wait for the drafter
             self.speculator.after_sampling(plan, step, tokens)
-
-    def _warm_up(self) -> None:
-        """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
-        capacity, graph_rows = self.capacity, self.memory.max_graph_rows
-        plans = list(warm_up_plans(capacity)) if self.device.type == "cuda" else []
-        if plans:
-            from minisgl_kernels.compilation_triton import compile_only
-
-            with waiting_for("the kernels to compile"), compile_only():
-                self._submit_dummies(plans)
-        elif self.kernels.decodes_on_cpu:
-            with waiting_for("the kernels to compile"):
-                self._submit_dummies([one_decode()])
-        if plans and self.runner.images:
-            plans += image_plans(capacity, self.runner.images.largest_image())
-        self._submit_dummies(plans)
-        self.runner.capture(capacity, graph_rows)
-        if self.speculator:
-            self.speculator.capture(graph_rows)
-        if plans:
-            self.submit(plans[0])  # the largest must also fit beside the graphs
-            gc.collect()  # or all that loading made would set off a slow collection under a request
-        self.drain()
-
-    def _submit_dummies(self, plans: list[StepPlan]) -> None:
-        for plan in plans:
-            self.submit(plan)
-            if plan.awaits_masks:
-                self.submit_masks(Masks([0], b"\xff" * Masks.bytes_per_row(self.sampler.vocab_size)))

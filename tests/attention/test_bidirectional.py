@@ -10,7 +10,8 @@ from minisgl.attention.backend import AttentionShape, Rows
 from minisgl.attention.selection import choose_backends
 from minisgl.config import Config
 from minisgl_kernels.attention import prefill
-from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
+from minisgl_kernels.attention.invariant import invariant_prefill_attention
+from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import kv_indices_of
 from minisgl_kernels.gemm.quantised import FP8
 from minisgl_kernels.selection import choose_kernels, triton_twin

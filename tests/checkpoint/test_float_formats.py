@@ -17,7 +17,7 @@ from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import weight_bytes
 from minisgl.models.decoder import Decoder
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from minisgl_kernels.gemm import quantised
 from minisgl_kernels.gemm.four_bit import linear as four_bit
 from tests.checkpoints import edit_json, edit_tensors, stacked_experts, write_checkpoint

@@ -20,7 +20,7 @@ from minisgl.layers.linear import Linear
 from minisgl.layers.weight_format import FLOATS, Piece
 from minisgl.layers.weights import Matrix, Runtime, pieces_of, weight_bytes, weights_of, write_weight
 from minisgl.models.decoder import Decoder
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from minisgl_kernels.elementwise.activation import SILU
 from minisgl_kernels.elementwise.norm import Norm
 from minisgl_kernels.gemm.epilogue import Epilogue

@@ -22,7 +22,7 @@ from minisgl.layers.weight_format import Piece
 from minisgl.layers.weights import Matrix, weight_bytes, weights_of
 from minisgl.models.decoder import Decoder
 from minisgl.models.quantisation_configs import quantisation_of
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from minisgl_kernels.gemm.four_bit.linear import FourBit, dequantise
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.int4_packing import pack, pack_checkpoint, settings_of

@@ -12,7 +12,7 @@ from minisgl.core import StartupError
 from minisgl.distributed.group import Group
 from minisgl.layers.mixers.attention import Attention
 from minisgl.models.decoder import Decoder
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from tests.checkpoints import write_checkpoint
 from tests.reference import errors_against_float32, random_prompts, run_and_record
 

@@ -11,9 +11,9 @@ from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.models.decoder import Decoder
-from minisgl.worker.device import choose_runtime
 from minisgl.worker.memory import sizes
 from minisgl.worker.model_setup import plan_models
+from minisgl.worker.runtime import choose_runtime
 from minisgl_kernels.card import describe
 from minisgl_kernels.gemm.four_bit.linear import Kind
 from minisgl_kernels.gemm.quantised import FP8, Quantised, dequantise

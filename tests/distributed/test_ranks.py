@@ -173,7 +173,7 @@ def test_refusals(tiny_llama, flags, message):
 
 
 def test_more_ranks_than_gpus_is_refused_with_the_counts_that_work(tiny_llama, monkeypatch):
-    from minisgl.worker.device import choose_device
+    from minisgl.worker.runtime import choose_device
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)

@@ -7,7 +7,7 @@ import torch
 from llguidance import LLMatcher
 
 from minisgl import LLM, SamplingParams
-from minisgl.core.messages import Abort, Admitted, Failed, Grammar, Rejected, Request, TokenOutput
+from minisgl.core.messages import Abort, Accepted, Failed, Grammar, Rejected, Request, TokenOutput
 from minisgl_kernels import selection
 from minisgl_kernels.selection import triton_twin
 from tests.checkpoints import EOS, write_checkpoint
@@ -94,7 +94,7 @@ def test_a_bad_grammar_is_rejected_before_admission_and_an_aborted_one_never_run
     events = run(engine, [request(1, "(["), request(2, PATTERN), Abort(2), request(3, PATTERN)])
     (rejected,) = (event for event in events if event.id < 3)
     assert isinstance(rejected, Rejected) and rejected.param == "regex" and "unclosed" in rejected.message
-    assert any(isinstance(event, Admitted) for event in events) and tokens_of(events, 3)[-1] == EOS
+    assert any(isinstance(event, Accepted) for event in events) and tokens_of(events, 3)[-1] == EOS
 
 
 def test_a_grammar_that_fails_in_mid_request_fails_that_request_alone(engine):

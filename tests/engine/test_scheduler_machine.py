@@ -12,7 +12,7 @@ from minisgl.config import Config
 from minisgl.core import SamplingParams
 from minisgl.core.changes import Adapter, Applied, LoadAdapter, LoadTensors, UpdateWeights
 from minisgl.core.images import Array, ImageLimits, PromptImage
-from minisgl.core.messages import Abort, Admitted, FlushCache, Grammar, Request
+from minisgl.core.messages import Abort, Accepted, FlushCache, Grammar, Request
 from minisgl.core.plan import Capacity
 from minisgl.engine.engine import Engine
 from minisgl.kvcache import cache, hybrid_cache
@@ -73,9 +73,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     ):
         capacity = Capacity(pool_tokens // page_size, page_size, slots, 0, chunk, min(chunk, mixed_chunk))
         if algorithm:
-            drafts = {"max_draft_tokens": 6, "max_stream_draft_tokens": 3, "row_cost": 0.02}
+            drafts = {"max_draft_tokens": 6, "max_request_draft_tokens": 3, "row_cost": 0.02}
             capacity = replace(
-                capacity, **drafts, overlaps_drafts=overlaps, key_lookahead=int(algorithm == "mtp")
+                capacity, **drafts, overlaps_drafts=overlaps, key_shift=int(algorithm == "mtp")
             )
         self.drafts = algorithm in ("draft", "mtp")
         capacity = replace(capacity, windows=(None,) if self.drafts else tuple(windows))
@@ -128,8 +128,8 @@ class SchedulerMachine(RuleBasedStateMachine):
             request := replace(request, cache_salt=salt, grammar=grammar, client=client, adapter=adapter)
         )
         (event,) = self.engine.accept([request])
-        assert isinstance(event, Admitted) == (len(request.prompt) < self.capacity.max_seq_len)
-        if isinstance(event, Admitted):
+        assert isinstance(event, Accepted) == (len(request.prompt) < self.capacity.max_seq_len)
+        if isinstance(event, Accepted):
             self.outputs[request.id] = []
 
     @rule(request_id=st.integers(0, 12))

@@ -24,6 +24,7 @@ def run_steps(model, flags):
     from minisgl.config import Config
     from minisgl.distributed.group import Group
     from minisgl.worker import model_runner, model_setup
+    from minisgl.worker import worker as worker_module
     from minisgl.worker.warm_up import warm_up_plans
     from minisgl.worker.worker import Worker
     from minisgl_kernels.selection import choose_kernels
@@ -32,7 +33,7 @@ def run_steps(model, flags):
     model_setup.choose_runtime = lambda config, *rest: dataclasses.replace(
         choose_runtime(config, *rest), kernels=choose_kernels(True, True, config.deterministic)
     )
-    model_runner.fill_at_random = Worker._warm_up = lambda *_: False
+    model_runner.fill_at_random = worker_module.warm_up = lambda *_: False
     with tempfile.TemporaryDirectory() as folder:
         stored = (
             json.dumps(hf_config(SHAPES[model]))

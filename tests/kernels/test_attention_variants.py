@@ -10,7 +10,8 @@ from minisgl.attention.backend import AttentionShape, Rows
 from minisgl.attention.torch_backend import TorchBackend
 from minisgl_kernels.attention.decode import schedule_decode
 from minisgl_kernels.attention.decode_tiling import num_kv_splits, split_tiling
-from minisgl_kernels.attention.prefill import invariant_prefill_attention, prefill_attention
+from minisgl_kernels.attention.invariant import invariant_prefill_attention
+from minisgl_kernels.attention.prefill import prefill_attention
 from minisgl_kernels.attention.rows import kv_indices_of
 from minisgl_kernels.card import Card
 from minisgl_kernels.elementwise.rope import rotate_and_cache

@@ -16,7 +16,7 @@ from minisgl.layers.vocabulary import Embedding
 from minisgl.layers.weights import Runtime, weight_bytes
 from minisgl.models.decoder import Decoder
 from minisgl.models.families import model_spec
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from tests.checkpoints import TINY
 from tests.models.gemma_files import F, S, published_config
 

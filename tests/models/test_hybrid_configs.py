@@ -15,7 +15,7 @@ from minisgl.distributed.group import Group
 from minisgl.layers.weights import weights_of
 from minisgl.models.decoder import Decoder
 from minisgl.models.families import model_spec
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from minisgl_kernels.gemm.quantised import Quantised
 from minisgl_kernels.recurrent.sizes import HEAD_SIZES
 from tests.checkpoints import EOS, HYBRID_MOE, TINY

@@ -10,7 +10,7 @@ import pytest
 from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
 from minisgl.core import SamplingParams
-from minisgl.core.messages import Abort, Admitted, Failed, Queued, Submission, TextOutput, TokenOutput
+from minisgl.core.messages import Abort, Accepted, Failed, Queued, Submission, TextOutput, TokenOutput
 from minisgl.core.parser_settings import ParserSettings
 from minisgl.core.queries import Answer, Query, Tokenize
 from minisgl.server.protocols.openai.formats import CompletionFormat
@@ -89,8 +89,8 @@ def test_in_the_detokenizer(monkeypatch, caplog, method, broken):
     detokenizer, scheduler, frontend = Detokenizer(byte_tokenizer()), Sent(), Sent()
     step = [TokenOutput(id, [97], None, 0) for id in (1, 2)]
     admitted = [
-        Admitted(1, 1, SamplingParams(), ParserSettings(tool_parser="hermes")),
-        Admitted(2, 1, SamplingParams()),
+        Accepted(1, 1, SamplingParams(), ParserSettings(tool_parser="hermes")),
+        Accepted(2, 1, SamplingParams()),
     ]
     for events in (admitted, step, step):
         process.handle_events(events, detokenizer, scheduler, frontend)
@@ -104,7 +104,7 @@ def test_ctrl_c_is_no_bug(monkeypatch):
     monkeypatch.setattr(ReplyParser, "__init__", raising(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         Detokenizer(byte_tokenizer()).convert(
-            [Admitted(1, 1, SamplingParams(), ParserSettings(tool_parser="hermes"))]
+            [Accepted(1, 1, SamplingParams(), ParserSettings(tool_parser="hermes"))]
         )
 
 

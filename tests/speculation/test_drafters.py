@@ -12,7 +12,7 @@ from minisgl.checkpoint.checkpoint import find_on_disk, read_spec
 from minisgl.cli import parse_flags
 from minisgl.core.plan import NEWEST
 from minisgl.worker.memory.dry_run import plan_without_loading
-from minisgl.worker.speculation.streams import streams_of
+from minisgl.worker.speculation.draft_rows import draft_rows_of
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.quantising import quantise_checkpoint
 from tests.reference import random_prompts
@@ -107,7 +107,7 @@ def test_two_ranks(case):
 def test_tritons_kernels_on_steps_padded_as_for_graphs(tmp_path, replayed, name):  # noqa: F811
     folder, flags, reference = make_case(name, tmp_path)
     assert_drafts_like(reference, folder, flags)
-    assert any(plan.follows_drafts and streams_of(plan) for _, plan in replayed)
+    assert any(plan.follows_drafts and draft_rows_of(plan) for _, plan in replayed)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "deepseek_v3"])
@@ -185,7 +185,7 @@ def test_the_plan_counts_the_drafter(case):
 def test_published_flags_start_as_typed(tmp_path, family, line):
     config = parse_flags([str(write_with_mtp(tmp_path, family)[0]), "--num-pages", "256", *shlex.split(line)])
     with LLM(**vars(config)) as llm:
-        assert llm._engine.scheduler.capacity.max_stream_draft_tokens == 3
+        assert llm._engine.scheduler.capacity.max_request_draft_tokens == 3
         always_draft(llm)
         llm.generate([1], PARAMS)
         assert llm._engine.scheduler.totals.proposed_tokens

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minisgl.core import SamplingParams
-from minisgl.core.messages import Abort, Admitted, TokenOutput
+from minisgl.core.messages import Abort, Accepted, TokenOutput
 from minisgl.text.detokenizer import Detokenizer
 from tests.checkpoints import BOS, EOS, VOCAB
 from tests.text.pieces import PIECES, byte_level_tokenizer, piece, sentencepiece_tokenizer
@@ -31,7 +31,7 @@ def outputs(tokenizer, steps, ending="length", **params):
     detokenizer = Detokenizer(tokenizer)
     events = [TokenOutput(7, list(tokens), None, 0) for tokens in steps]
     events[-1].finish_reason = ending
-    converted, _ = detokenizer.convert([Admitted(7, 1, SamplingParams(**params)), *events])
+    converted, _ = detokenizer.convert([Accepted(7, 1, SamplingParams(**params)), *events])
     assert not detokenizer.streams
     return converted[1:]
 
@@ -83,7 +83,7 @@ def test_a_stop_token_shows_only_on_request(byte_level):
 
 def test_a_stop_string_aborts_once_and_drops_the_tokens_in_flight(byte_level):
     events = [TokenOutput(7, [token], None, 0) for token in b"a..b"] + [TokenOutput(7, [], "abort", 0)]
-    converted, aborts = Detokenizer(byte_level).convert([Admitted(7, 1, SamplingParams(stop=".")), *events])
+    converted, aborts = Detokenizer(byte_level).convert([Accepted(7, 1, SamplingParams(stop=".")), *events])
     assert [(output.text, output.finish_reason) for output in converted[1:]] == [("a", None), ("", "stop")]
     assert aborts == [Abort(7)]
 

@@ -10,7 +10,7 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import TOOL_CALL_PARSERS, Config
 from minisgl.core import RequestError, SamplingParams
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Admitted, Chat, Submission, TokenOutput
+from minisgl.core.messages import Accepted, Chat, Submission, TokenOutput
 from minisgl.core.tools import Tool, ToolOffer
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
@@ -55,7 +55,7 @@ class Exchange:
     def read(self, text):
         assert not self.request.grammar or self.allows(text)
         events = [TokenOutput(0, [token], None, 0) for token in self.tokenizer.encode(text)]
-        admitted = Admitted(0, 1, self.request.params, self.request.parser_settings)
+        admitted = Accepted(0, 1, self.request.params, self.request.parser_settings)
         (_, *outputs), _ = Detokenizer(self.tokenizer).convert(
             [admitted, *events, TokenOutput(0, [EOS], "stop", 0)]
         )

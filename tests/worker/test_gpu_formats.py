@@ -14,7 +14,7 @@ from minisgl.config import Config
 from minisgl.distributed.group import Group
 from minisgl.layers.weights import weight_bytes
 from minisgl.models.decoder import Decoder
-from minisgl.worker.device import choose_runtime
+from minisgl.worker.runtime import choose_runtime
 from tests.checkpoints import write_checkpoint
 from tests.int4_packing import pack_checkpoint
 from tests.worker.test_gpu import SIZES, assert_agrees

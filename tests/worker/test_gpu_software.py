@@ -11,7 +11,7 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
 from minisgl.core import StartupError
 from minisgl.distributed.group import Group
-from minisgl.worker import device
+from minisgl.worker import runtime
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080).\nPlease update your GPU driver"
 
@@ -28,7 +28,7 @@ def start(tiny_llama, monkeypatch):
         monkeypatch.setattr(torch.cuda, "init", init)
         monkeypatch.setattr(torch.version, "cuda", error and "13.0")
         config = Config(str(tiny_llama), **flags)
-        return device.choose_runtime(config, open_checkpoint(config).spec, Group()).device.type
+        return runtime.choose_runtime(config, open_checkpoint(config).spec, Group()).device.type
 
     return choose
 
@@ -50,7 +50,7 @@ def test_a_driver_that_is_too_old_is_named_when_a_gpu_was_asked_for(start, flags
 
 @pytest.mark.parametrize("has_driver", [True, False])
 def test_a_cpu_build_of_torch_is_named_only_beside_a_driver(start, caplog, monkeypatch, tmp_path, has_driver):
-    monkeypatch.setattr(device, "_DRIVER_FILE", tmp_path if has_driver else tmp_path / "none")
+    monkeypatch.setattr(runtime, "_DRIVER_FILE", tmp_path if has_driver else tmp_path / "none")
     assert start(None) == "cpu"
     assert ("install a CUDA build" in caplog.text) == has_driver
 

@@ -9,7 +9,7 @@ from benchmarks.shapes import SHAPES, hf_config
 from minisgl import StartupError
 from minisgl.checkpoint.checkpoint import read_spec
 from minisgl.config import Config
-from minisgl.engine.process import with_pools_of
+from minisgl.engine.worker_group import with_pools_of
 from minisgl.worker.memory.dry_run import plan_without_loading
 from tests.checkpoints import edit_json
 

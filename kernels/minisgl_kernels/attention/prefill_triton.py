@@ -1,5 +1,3 @@
-from functools import partial
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -124,7 +122,7 @@ def _prefill(
     tl.store(out + heads[:, None] * DIM + dims, acc / tl.maximum(total, 1e-30)[:, None], inside)
 
 
-def _launch(
+def prefill_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -135,7 +133,7 @@ def _launch(
     sinks: Tensor | None = None,
     lookahead: Tensor | None = None,
     *,
-    invariant: bool,
+    invariant: bool = False,
 ) -> None:
     constants, card = attention_constants(queries, keys, scale), card_of(queries.device)
     num_rows, (tokens, heads, dim) = rows.slots.shape[0], queries.shape
@@ -157,7 +155,3 @@ def _launch(
         num_stages=tiling.stages,
         launch_pdl=card.supports_pdl,
     )
-
-
-prefill_attention = partial(_launch, invariant=False)
-invariant_prefill_attention = partial(_launch, invariant=True)

@@ -42,7 +42,7 @@ def _four_bit_grouped_gemm(
 ) -> None:
     """A program computes a block of outputs for a block of one expert's pairs.
 
-    The product is transposed, since only the tensor cores' first operand can stay in registers.
+    The GEMM is transposed, since only the tensor cores' first operand can stay in registers.
     """
     ROWS: tl.constexpr = 2 * N if ACTIVATION is not None else N
     tile, block = tl.program_id(0) // tl.cdiv(ROWS, BLOCK_N), tl.program_id(0) % tl.cdiv(ROWS, BLOCK_N)

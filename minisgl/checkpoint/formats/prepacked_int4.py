@@ -65,7 +65,7 @@ def cpu_format(
 ) -> WeightFormat[Any] | None:
     """Choose the quickest way for a CPU to hold a quantised linear layer in at most 16 bits a weight.
 
-    None stands for floats. Any format but PyTorch's own is widened anew for each product, which is slow.
+    None stands for floats. Any format but PyTorch's own is widened anew for each GEMM, which is slow.
     """
     if dtype == torch.float32:
         return format

@@ -30,7 +30,7 @@ _WEIGHTS = (".weight", ".qweight", ".weight_packed")
 
 
 def fit_to_files(spec: ModelSpec, files: WeightFiles, group: Group) -> ModelSpec:
-    """Settle what only the tensors can tell. A head that differs from the embedding is not tied to it."""
+    """Decide what only the tensors can tell. A head that differs from the embedding is not tied to it."""
     if spec.drafter:
         return _fit_drafter(spec, files)
     if spec.tied_embeddings and format_of(Piece(HEAD, (spec.vocab_size, spec.hidden_size)), spec, files):

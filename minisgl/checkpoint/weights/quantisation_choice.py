@@ -1,4 +1,4 @@
-"""Settles how a model is quantised, from config.json, older tools' files and --quantization."""
+"""Decides how a model is quantised, from config.json, older tools' files and --quantization."""
 
 from pathlib import Path
 from types import MappingProxyType

@@ -61,8 +61,17 @@ class Attention(Mixer[Attend]):
             qkv, gates = qkv.tensor_split([-self.heads * spec.head_dim], dim=1)
         means = self._mean_squares(qkv) if spec.qk_norm == "projection" else None
         queries = self.runtime.kernels.rotate_and_cache(
-            *(qkv, cos_sin if spec.rope else None, keys, values, view.kv_indices, self.q_norm, self.k_norm),
-            *(self.eps, means, bool(spec.rope and spec.rope.adjacent), self.kv_scales),
+            qkv,
+            cos_sin if spec.rope else None,
+            keys,
+            values,
+            view.kv_indices,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+            eps=self.eps,
+            means=means,
+            adjacent=bool(spec.rope and spec.rope.adjacent),
+            scales=self.kv_scales,
             kv_projections=spec.kv_projections,
             value_norm=spec.value_norm,
             query_scaling=scaling and (view.positions, scaling.beta, scaling.original_length),

@@ -65,7 +65,7 @@ def eagle3_spec(config: HFConfig) -> ModelSpec:
 
 
 def paired(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
-    """Settles which of the model's layers an EAGLE-3 drafter reads. Refuses one for another model."""
+    """Decides which of the model's layers an EAGLE-3 drafter reads. Refuses one for another model."""
     drafter, count = draft.drafter, len(target.layers)
     assert drafter
     if drafter.target_size != target.hidden_size:

@@ -86,7 +86,7 @@ class GrammarWriter:
 
     def _calls(self, offer: ToolOffer, form: ToolFormat) -> list[str]:
         """Return the Lark rules for `calls`, which starts after the first opening marker."""
-        tools = [tool for tool in offer.tools if offer.only in (None, tool.name)]
+        tools = offer.callable_tools
         is_parallel = offer.parallel and offer.only is None
         if form.frame:
             return self._framed_calls(tools, form, form.frame, is_parallel)

@@ -41,7 +41,7 @@ def reply_grammar(
     if offer:
         is_forced = offer.choice == "required"
         is_enforced = is_forced or answer or any(tool.strict for tool in offer.tools)
-        tools = [tool for tool in offer.tools if offer.only in (None, tool.name)]
+        tools = offer.callable_tools
         rules["call"] = " | ".join(f"call_{at}" for at in range(len(tools)))
         rules["call_channel"] = f'{channel} ("commentary" | "analysis")'
         rules["to_arguments"] = f'((" " | " "? {constrain}) ("json" | "code"))? {message}'

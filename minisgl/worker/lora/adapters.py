@@ -12,9 +12,9 @@ from minisgl.core.plan import Capacity, StepPlan
 from minisgl.layers.linear import Linear
 from minisgl.layers.weights import Runtime
 from minisgl.models.decoder import Decoder, Model
-from minisgl.worker.device import stage
 from minisgl.worker.lora.linear import Factors, LoraGemm
 from minisgl.worker.lora.peft_tensors import read_factors
+from minisgl.worker.transfer import stage
 from minisgl_kernels.gemm.lora import TILE_TOKENS
 
 

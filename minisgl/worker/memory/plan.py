@@ -42,7 +42,7 @@ _CPU_STATE_BYTES = GIB
 # Multiply-adds per step: some seconds on a laptop, so that a long prompt is not taken for a hang.
 _CPU_STEP_MULTIPLY_ADDS = 2**38
 _MAX_DRAFT_TOKENS, _MAX_HYBRID_DRAFT_TOKENS = 32, 12  # in a step. In a hybrid, each needs a state block
-_MAX_STREAM_DRAFT_TOKENS = 7  # with the request's own token, they fill a CUDA graph of 8 rows
+_MAX_REQUEST_DRAFT_TOKENS = 7  # with the request's own token, they fill a CUDA graph of 8 rows
 _ROW_COST_GPU, _ROW_COST_CPU = 0.02, 0.06  # one more row's cost, as a fraction of a small decode step
 _CONTEXT_BYTES = GIB * 6 // 10  # the CUDA context, which a GPU's nominal size includes
 
@@ -129,10 +129,10 @@ def plan_memory(
     graph_rows = min(slots, _max_graph_rows(config, memory)) if on_gpu else 0
     draft_tokens = max_draft_tokens(config)
     wanted = config.speculative_num_steps
-    stream_draft_tokens = min(draft_tokens if wanted is None else wanted, _MAX_STREAM_DRAFT_TOKENS)
+    request_draft_tokens = min(draft_tokens if wanted is None else wanted, _MAX_REQUEST_DRAFT_TOKENS)
     if block_size := block_bytes(models[0].mixers):
         draft_tokens = min(draft_tokens, _MAX_HYBRID_DRAFT_TOKENS)
-        stream_draft_tokens = min(stream_draft_tokens, MAX_ROW_SNAPSHOTS)
+        request_draft_tokens = min(request_draft_tokens, MAX_ROW_SNAPSHOTS)
     graph_rows += draft_tokens if graph_rows else 0
 
     token_bytes, windows = sum(layout.token_bytes for layout in layouts), layouts[0].windows
@@ -145,7 +145,7 @@ def plan_memory(
         prefill_tokens,
         mixed_tokens,
         draft_tokens,
-        stream_draft_tokens,
+        request_draft_tokens,
         windows=windows,
         max_adapters=config.max_loras * config.enable_lora,
     )
@@ -208,7 +208,7 @@ def plan_memory(
         draft_cost=min(1, 0.05 + 1.5 * parts["draft"] / parts["weights"]) if "draft" in parts else 0,
         # A CPU gains nothing from overlap, and other libraries' kernels need exact lengths on the host.
         overlaps_drafts=on_gpu and all(backend.plans_on_device for backend in backends[0]),
-        key_lookahead=int(bool(models[-1].spec.drafter)),
+        key_shift=int(bool(models[-1].spec.drafter)),
     )
     padding = 1 - sum(layout.used_bytes for layout in layouts) / token_bytes
     return MemoryPlan(capacity, graph_rows, parts | {"KV": kv_bytes}, budget, padding)

@@ -11,9 +11,9 @@ import torch
 from minisgl.core.cdiv import cdiv
 from minisgl.core.plan import MAX_ROW_SNAPSHOTS, Capacity, StepPlan
 from minisgl.layers.mixers.mixer import CacheBuffer, Mixer
-from minisgl.worker.device import stage, upload
 from minisgl.worker.layout import Columns, StepSize
 from minisgl.worker.speculation.rollback import Rollback
+from minisgl.worker.transfer import stage, upload
 from minisgl_kernels.recurrent.rows import RecurrentPlan, StateRows
 
 _ALIGNMENT = 256  # bytes, of each buffer in a block

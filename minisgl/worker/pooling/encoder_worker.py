@@ -2,8 +2,6 @@
 
 import itertools
 import logging
-import time
-from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,9 +18,11 @@ from minisgl.core.pooling import PoolingOptions
 from minisgl.distributed.group import Group
 from minisgl.models.encoders.config import first_position
 from minisgl.models.encoders.encoder import Bucket, EncoderModel
-from minisgl.worker.device import choose_runtime, upload
+from minisgl.worker.in_flight import InFlight
 from minisgl.worker.memory.plan import GIB, MemoryPlan, measure_budget
 from minisgl.worker.pooling.pooler import Pooled, Pooler, pool
+from minisgl.worker.runtime import choose_runtime
+from minisgl.worker.transfer import upload
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class EncoderWorker:
         load_module(self.model.module, files, runtime)
         self.first_position = first_position(spec.encoder)
         self.pooler = Pooler(spec.pooling, checkpoint.folder, self.device)
-        self.in_flight: deque[tuple[Pooled, torch.cuda.Event | None]] = deque()
+        self.in_flight = InFlight[Pooled](self.device)
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> None:
@@ -99,10 +99,7 @@ class EncoderWorker:
             )
             values.append(torch.cat([pool(padded, is_pooled, mode) for mode in spec.modes], dim=1))
         pooled = self.pooler.finish(torch.cat(values)[upload(np.argsort(order), self.device)], given)
-        is_gpu = self.device.type == "cuda"
-        self.in_flight.append(
-            (pooled, torch.cuda.current_stream(self.device).record_event() if is_gpu else None)
-        )
+        self.in_flight.append(pooled)
 
     def submit_masks(self, masks: Masks) -> None:
         raise AssertionError("an encoder samples nothing")
@@ -113,22 +110,15 @@ class EncoderWorker:
     def is_busy(self) -> bool:
         return bool(self.in_flight)
 
-    def has_result(self) -> bool:
-        return bool(self.in_flight) and ((event := self.in_flight[0][1]) is None or event.query())
-
     def wait(self, seconds: float) -> bool:
-        if not self.in_flight:
-            time.sleep(seconds)
-        return bool(self.in_flight)
+        return self.in_flight.wait(seconds)
 
     def collect(self) -> StepResult:
-        pooled, event = self.in_flight.popleft()
-        if event is not None:
-            event.synchronize()
+        pooled = self.in_flight.pop()
         return pooled.add_to(StepResult([0] * len(pooled.options)))
 
     def drain(self) -> None:
-        self.in_flight.clear()
+        self.in_flight.drain()
 
     def _buckets(self, counts: np.ndarray) -> Iterator[Bucket]:
         """Groups prompts that are sorted longest first."""

@@ -13,7 +13,7 @@ from minisgl.core import StartupError
 from minisgl.core.errors import one_line
 from minisgl.core.plan import NO_TOKEN, StepPlan, StepResult
 from minisgl.core.pooling import DenseSpec, PoolingMode, PoolingOptions, PoolingSpec
-from minisgl.worker.device import upload
+from minisgl.worker.transfer import upload
 
 
 class Pooled(NamedTuple):

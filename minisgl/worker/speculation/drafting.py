@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from minisgl.checkpoint.weights.loader import draft_token_ids
-from minisgl.core.plan import MAX_DRAFTING_STREAMS, NEWEST, REJECTED, Capacity, StepPlan
+from minisgl.core.plan import MAX_DRAFTING_REQUESTS, NEWEST, REJECTED, Capacity, StepPlan
 from minisgl.distributed.group import Group
 from minisgl.models.decoder import Decoder
 from minisgl.models.drafters.drafter import Drafter
 from minisgl.models.drafters.eagle3 import Eagle3
-from minisgl.worker.device import stage, upload
 from minisgl.worker.forward_pass import Step
 from minisgl.worker.graphs import Replay, StepGraphs
 from minisgl.worker.layout import StepSize
 from minisgl.worker.model_runner import ModelRunner
-from minisgl.worker.speculation.streams import Stream
+from minisgl.worker.speculation.draft_rows import DraftRows
+from minisgl.worker.transfer import stage, upload
 
 
 class DraftModel:
@@ -31,20 +31,20 @@ class DraftModel:
 
     def __init__(self, runner: ModelRunner, capacity: Capacity, group: Group) -> None:
         self.runner, self.capacity, self.group = runner, capacity, group
-        self.max_rows = min(capacity.num_slots, MAX_DRAFTING_STREAMS) + capacity.max_draft_tokens
+        self.max_rows = min(capacity.num_slots, MAX_DRAFTING_REQUESTS) + capacity.max_draft_tokens
         self.graphs: dict[StepSize, Replay] = {}  # of `_follow`, on the inputs of the model's own graphs
 
     def capture(self, target: StepGraphs, max_rows: int) -> None:
-        self.runner.capture(self.capacity, min(max_rows, MAX_DRAFTING_STREAMS), decodes_only=True)
+        self.runner.capture(self.capacity, min(max_rows, MAX_DRAFTING_REQUESTS), decodes_only=True)
         for graph in reversed(target.graphs) if self.runner.graphs.graphs else ():
             self.graphs[graph.size] = target.capture(functools.partial(self._follow, graph.load(StepPlan())))
 
-    def draft(self, plan: StepPlan, step: Step, streams: list[Stream]) -> None:
+    def draft(self, plan: StepPlan, step: Step, requests: list[DraftRows]) -> None:
         """Overwrites the step's draft tokens. They are drawn with the model's noise, to agree more often."""
         columns, sampler = step.device, self.runner.sampler
-        for level in range(max(one.num_drafts for one in streams)):
+        for level in range(max(one.num_drafts for one in requests)):
             # Each of these rows predicts the draft token in the row after it.
-            host_rows = [one.row + level for one in streams if one.num_drafts > level]
+            host_rows = [one.row + level for one in requests if one.num_drafts > level]
             rows = upload(host_rows, columns.tokens.device)
             slots, lengths = columns.slots[rows], columns.lengths[rows]
             host_slots, host_lengths = (
@@ -68,7 +68,7 @@ class DraftModel:
 
     def before_sampling(self, plan: StepPlan, step: Step) -> None:
         # Under load its steps would cost much and serve nobody. The gap in its KV only lowers acceptance.
-        if plan.prompt_tokens or plan.draft_tokens or plan.num_decodes <= MAX_DRAFTING_STREAMS:
+        if plan.prompt_tokens or plan.draft_tokens or plan.num_decodes <= MAX_DRAFTING_REQUESTS:
             self._run_follow(step)
 
     def after_sampling(self, plan: StepPlan, step: Step, tokens: Tensor) -> None:
@@ -91,7 +91,7 @@ class DraftModel:
 
     def _follow(self, step: Step) -> None:
         """Writes the KV of all a step's tokens. Only the first few rows may draft, and so get a state."""
-        self.runner.forward_pass.states(step, step.device.sampled_tokens[: self._num_kept(step)])
+        self.runner.forward_pass.hidden_states(step, step.device.sampled_tokens[: self._num_kept(step)])
 
     def _num_kept(self, step: Step) -> int:
         """How many rows get a hidden state. A large batch won't draft soon, so it only writes its KV."""

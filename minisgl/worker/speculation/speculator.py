@@ -8,8 +8,8 @@ from minisgl.distributed.group import Group
 from minisgl.worker.forward_pass import Step
 from minisgl.worker.model_runner import ModelRunner
 from minisgl.worker.model_setup import ModelSetup
+from minisgl.worker.speculation.draft_rows import draft_rows_of
 from minisgl.worker.speculation.drafting import DraftModel, StateDrafter
-from minisgl.worker.speculation.streams import streams_of
 
 
 class Speculator:
@@ -22,9 +22,10 @@ class Speculator:
         tables, logits = target.forward_pass.tables, target.forward_pass.logits
         self.target, self.rollback = target, target.recurrent and target.recurrent.rollback
         self.num_rejected = torch.zeros_like(tables.newest)  # by slot, in the last step with draft tokens
-        self.drafter = None
+        self.drafter, self.runners = None, [target]
         if draft:
             runner = ModelRunner(draft, capacity, tables, target.sampler, logits, target.model)
+            self.runners.append(runner)
             self.drafter = (
                 StateDrafter(runner, capacity, group, target)
                 if draft.spec.drafter
@@ -37,14 +38,14 @@ class Speculator:
             self.drafter.capture(self.target.graphs, max_rows)
 
     def before_forward(self, plan: StepPlan, step: Step) -> None:
-        columns, count, streams = step.device, plan.num_decodes, streams_of(plan)
+        columns, count, requests = step.device, plan.num_decodes, draft_rows_of(plan)
         if plan.follows_drafts and count:
             columns.lengths[:count] -= self.num_rejected[columns.slots[:count]]
             columns.sampled_lengths[:count] = columns.lengths[:count]
-        if self.drafter and streams:
-            self.drafter.draft(plan, step, streams)
+        if self.drafter and requests:
+            self.drafter.draft(plan, step, requests)
         if self.rollback:
-            self.rollback.prepare(streams, columns.lengths)
+            self.rollback.prepare(requests, columns.lengths)
 
     def before_sampling(self, plan: StepPlan, step: Step) -> None:
         if self.drafter:
@@ -56,6 +57,6 @@ class Speculator:
             slots = step.device.sampled_slots[: len(tokens)]
             self.num_rejected.zero_().index_add_(0, slots, (tokens == REJECTED).int())
             if self.rollback:
-                self.rollback.restore(streams_of(plan), self.num_rejected)
+                self.rollback.restore(draft_rows_of(plan), self.num_rejected)
         if self.drafter:
             self.drafter.after_sampling(plan, step, tokens)

@@ -9,7 +9,7 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
 from minisgl.core import SamplingParams
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Admitted, Chat, Submission, TokenOutput
+from minisgl.core.messages import Accepted, Chat, Submission, TokenOutput
 from minisgl.core.tools import Tool, ToolOffer
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
@@ -203,7 +203,7 @@ class Turn:
     def complete(self, text):
         assert not self.request.grammar or self.allows(text)
         events = [TokenOutput(0, [token], None, 0) for token in self.tokenizer.encode(text)]
-        admitted = Admitted(0, 1, self.request.params, self.request.parser_settings)
+        admitted = Accepted(0, 1, self.request.params, self.request.parser_settings)
         last = TokenOutput(0, [EOS], "stop", 0)
         (_, *outputs), _ = Detokenizer(self.tokenizer).convert([admitted, *events, last])
         said = Completion()

@@ -7,7 +7,7 @@ from minisgl.checkpoint.checkpoint import open_checkpoint
 from minisgl.config import Config
 from minisgl.core import SamplingParams
 from minisgl.core.completion import Completion
-from minisgl.core.messages import Admitted, Chat, Submission, TokenOutput
+from minisgl.core.messages import Accepted, Chat, Submission, TokenOutput
 from minisgl.text.detokenizer import Detokenizer
 from minisgl.text.encoder import Encoder
 from tests.text.harmony.gpt_oss import shared_tokenizer
@@ -35,7 +35,7 @@ class Exchange:
         spans = zip([0, *cuts], [*cuts, None], strict=True)
         events = [TokenOutput(0, tokens[start:end], None, 0) for start, end in spans]
         events[-1].finish_reason = "stop" if tokens[-1] in self.request.stop_ids else "length"
-        admitted = Admitted(0, 1, self.request.params, self.request.parser_settings)
+        admitted = Accepted(0, 1, self.request.params, self.request.parser_settings)
         (_, *outputs), _ = self.detokenizer.convert([admitted, *events])
         completion = Completion()
         for output in outputs:

@@ -55,7 +55,7 @@ def _four_bit_rows(
     PREFETCH_K: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """Compute the transposed product, since only the tensor cores' first operand can stay in registers."""
+    """Compute the GEMM transposed, since only the tensor cores' first operand can stay in registers."""
     block, row_block = find_blocks(num_rows, BLOCK_M)
     rows, offs_n = (
         row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],

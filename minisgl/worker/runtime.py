@@ -1,13 +1,11 @@
-"""Chooses the device, the dtype and the kernels, and copies data to the device without the host waiting."""
+"""Chooses the device, the dtype, the kernels and the weight formats."""
 
 import dataclasses
 import functools
 import logging
 import os
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from minisgl.checkpoint.formats.prepacked import cpu_floats
 from minisgl.checkpoint.formats.prepacked_int4 import cpu_format
@@ -114,7 +112,7 @@ def _choose_dtype(config: Config, spec: ModelSpec, on_gpu: bool, has_bfloat16: b
         return getattr(torch, config.dtype)
     stored_quantised = spec.quantisation and not spec.quantisation.on_load
     if not on_gpu and stored_quantised and spec.stored_dtype != "float32":
-        return torch.bfloat16  # in float32, each product would widen its weights anew
+        return torch.bfloat16  # in float32, each GEMM would widen its weights anew
     if (spec.stored_dtype == "bfloat16" or (spec.quantisation and not spec.stored_dtype)) and has_bfloat16:
         return torch.bfloat16
     if spec.overflows_float16 and on_gpu:
@@ -131,20 +129,3 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
     # Arm's instructions are fast only through oneDNN, which the macOS builds lack.
     has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return has_instructions and torch.backends.mkldnn.is_available()
-
-
-def stage(values: np.ndarray | list[int], device: torch.device) -> Tensor:
-    """Copy values to pinned host memory, from which the device can fetch them later. Lists become int32.
-
-    PyTorch reuses pinned memory only once the copies from it have run, so we need no ring buffer.
-    """
-    if isinstance(values, list):  # written straight into pinned memory, which saves a copy in each step
-        host = torch.empty(len(values), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        host.numpy()[:] = values
-        return host
-    host = torch.from_numpy(np.array(values))
-    return host.pin_memory() if device.type == "cuda" else host
-
-
-def upload(values: np.ndarray | list[int], device: torch.device) -> Tensor:
-    return stage(values, device).to(device, non_blocking=True)
