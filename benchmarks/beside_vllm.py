@@ -1,4 +1,4 @@
-"""Time minisgl and then vLLM on one shape, each with its defaults, and print minisgl's gain."""
+"""Time minisgl and then vLLM on one shape, each in a process of its own, and print minisgl's gain."""
 
 import argparse
 import json
@@ -14,11 +14,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--only", default="batch,single,small,prefix,long,ttft-8k", help="workloads to run")
     parser.add_argument("--python", default=sys.executable, help="that of an environment with vLLM")
+    parser.add_argument("--kwargs", default="{}", help="keywords for minisgl's LLM, as a JSON object")
+    parser.add_argument("--vllm-kwargs", default="{}", help="the same for vLLM's")
     arguments = parser.parse_args(argv)
-    ours, theirs = (
-        _seconds(python, arguments.shape, "--only", arguments.only, "--engine", engine)
-        for python, engine in ((sys.executable, "minisgl"), (arguments.python, "vllm"))
-    )
+    work = arguments.shape, "--only", arguments.only
+    ours = _seconds(sys.executable, *work, "--kwargs", arguments.kwargs)
+    theirs = _seconds(arguments.python, *work, "--engine", "vllm", "--kwargs", arguments.vllm_kwargs)
     for name, seconds in ours.items():
         row = {"workload": name, "minisgl_s": seconds, "vllm_s": theirs[name]}
         print(json.dumps(row | {"gain": round(theirs[name] / seconds, 3)}))

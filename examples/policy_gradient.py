@@ -50,7 +50,7 @@ def train(steps: int = 30) -> Iterator[tuple[float, float]]:
                 (-advantages * logprobs).mean().backward()
                 optimizer.step()
 
-                llm.update_weights(model.named_parameters())
+                llm.update_weights(model.state_dict())
                 yield rewards.mean().item(), (logprobs - sampled).abs().max().item()
 
 

@@ -15,6 +15,8 @@ _MAY_DIFFER = ("stored_dtype", "max_positions", "renames", "skipped_modules", "v
 
 def open_new_checkpoint(path: str, config: Config, served: Checkpoint) -> Checkpoint:
     """Returns `served` with the weight files at `path`. Raises StartupError if they are of another model."""
+    if served.spec.pooling and served.spec.pooling.dense:
+        raise StartupError("a model with a Dense module can't be updated from a folder; start it again")
     config = dataclasses.replace(
         config,
         model_path=path,

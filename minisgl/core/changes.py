@@ -48,6 +48,10 @@ class JoinTrainer(Struct, tag=True):
     backend: Literal["nccl", "gloo"]
 
 
+class LeaveTrainers(Struct, tag=True):
+    """Close every trainer's group, since the next update would receive a refused one's broadcasts."""
+
+
 class ReceiveTensors(Struct, tag=True):
     """Rank 0 of that group broadcasts them, in this order."""
 
@@ -65,7 +69,9 @@ class Wake(Struct, tag=True):
     parts: frozenset[MemoryPart]
 
 
-WorkerChange = SetAdapters | LoadCheckpoint | LoadTensors | JoinTrainer | ReceiveTensors | Sleep | Wake
+WorkerChange = (
+    SetAdapters | LoadCheckpoint | LoadTensors | JoinTrainer | LeaveTrainers | ReceiveTensors | Sleep | Wake
+)
 
 
 class Applied(Struct, tag=True):
@@ -101,7 +107,17 @@ class Continue(Struct, tag=True):
     pass
 
 
-Change = LoadAdapter | UnloadAdapter | UpdateWeights | JoinTrainer | Pause | Continue | Sleep | Wake
+Change = (
+    LoadAdapter
+    | UnloadAdapter
+    | UpdateWeights
+    | JoinTrainer
+    | LeaveTrainers
+    | Pause
+    | Continue
+    | Sleep
+    | Wake
+)
 
 
 class ChangeRequest(Struct, tag=True):

@@ -22,7 +22,8 @@ class Completion:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     pooled: bytes = b""
-    weight_version: str = "0"  # of the weights that made its last token
+    weight_version: str = "0"  # of the weights that made its last token, or else of those at its end
+    finish_order: int = 0  # how many of its request's choices had finished before it
 
     @property
     def text(self) -> str:
@@ -39,7 +40,7 @@ class Completion:
         self.finish_reason = output.finish_reason
         self.matched_stop = output.matched_stop
         self.pooled = output.pooled
-        if output.token_ids or output.finish_reason != "abort":
+        if output.token_ids or output.finish_reason != "abort" or not self.token_ids:
             self.weight_version = output.weight_version
         if output.reasoning:
             self.reasoning_pieces.append(output.reasoning)

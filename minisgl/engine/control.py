@@ -1,9 +1,10 @@
 """Applies changes to the workers, and remembers them: new workers get the same, or nothing is served."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from minisgl.checkpoint.identity import check_unchanged
 from minisgl.core import EngineError, RequestError, StartupError
 from minisgl.core.changes import (
     Adapter,
@@ -11,10 +12,12 @@ from minisgl.core.changes import (
     Change,
     Continue,
     JoinTrainer,
+    LeaveTrainers,
     LoadAdapter,
     LoadCheckpoint,
     MemoryPart,
     Pause,
+    ReceiveTensors,
     SetAdapters,
     Sleep,
     UnloadAdapter,
@@ -22,7 +25,7 @@ from minisgl.core.changes import (
     Wake,
     WorkerChange,
 )
-from minisgl.core.messages import Failed, Rejected, Request, TokenOutput
+from minisgl.core.messages import Rejected, Request, SchedulerEvent, TokenOutput
 from minisgl.core.model_spec import Checkpoint
 from minisgl.scheduler.scheduler import Scheduler
 
@@ -33,7 +36,7 @@ _ALL = "*"  # in place of tensors' names: only a whole checkpoint can repair it
 
 class Control:
     def __init__(self) -> None:
-        self.checkpoint: Checkpoint | None = None  # the last that replaced the weights, for new workers
+        self._checkpoint: Checkpoint | None = None  # the last that replaced the weights, for new workers
         self.weight_version, self.is_paused = "0", False
         self.asleep = frozenset[MemoryPart]()  # what any worker may have released
         self._digests: dict[str, str] = {}  # by the adapters' names
@@ -60,8 +63,8 @@ class Control:
             return replace(request, adapter=digest)
         return Rejected(request.id, f"no adapter {request.adapter!r} is loaded", "lora")
 
-    def add_version(self, events: list[TokenOutput | Failed]) -> None:
-        """Tells each new token which weights made it."""
+    def add_version(self, events: Iterable[SchedulerEvent]) -> None:
+        """Marks each output with the version of the weights."""
         if self.weight_version != "0":  # which is the default
             for event in events:
                 if isinstance(event, TokenOutput):
@@ -91,6 +94,8 @@ class Control:
             case JoinTrainer():
                 if error := send(change).error:
                     raise RequestError(f"the workers could not join the group: {error}")
+            case LeaveTrainers():
+                send(change)
             case Pause() | Continue():
                 self.is_paused = isinstance(change, Pause)
                 if isinstance(change, Pause) and change.preempts:
@@ -114,9 +119,21 @@ class Control:
                 raise StartupError(f"--lora-modules {one.name}: {error}") from None
 
     def crashed(self) -> None:
-        """Call this when the workers have died. New ones will load `checkpoint`, if there is one."""
+        """Call this when the workers have died."""
         self._stale = set(self._unsaved)
         self._cause = "the workers were restarted, and the weights that a trainer had sent are lost"
+
+    def checkpoint_to_restore(self) -> Checkpoint | None:
+        """The newest folder, unless it has changed since. Then nothing is served until another has come."""
+        if self._checkpoint:
+            try:
+                check_unchanged(self._checkpoint)
+            except StartupError:
+                self._cause = (
+                    f"the workers were restarted, and {self._checkpoint.folder} has changed since its update"
+                )
+                self._checkpoint, self._unsaved, self._stale = None, {_ALL}, {_ALL}
+        return self._checkpoint
 
     def restore(self, send: Send) -> None:
         """Gives new workers the adapters. Raises EngineError."""
@@ -135,9 +152,13 @@ class Control:
         self._digests, self._adapters = digests, kept | {one.digest: one for one in new}
 
     def _update(self, update: UpdateWeights, scheduler: Scheduler, send: Send) -> None:
-        if "weights" in self.asleep:
-            raise RequestError('the weights are asleep; wake them first, as with the tags ["weights"]')
         source = update.source
+        if "weights" in self.asleep:
+            message = 'the weights are asleep; wake them first, as with the tags ["weights"]'
+            if isinstance(source, ReceiveTensors):
+                send(LeaveTrainers())
+                message += ", and open the group again"
+            raise RequestError(message)
         names = {_ALL} if isinstance(source, LoadCheckpoint) else set(source.names)
         scheduler.reset()  # no KV of the old weights may be used again
         try:
@@ -151,7 +172,7 @@ class Control:
         if applied.error:
             raise RequestError(f"the weights are refused, and the model is unchanged: {applied.error}")
         if isinstance(source, LoadCheckpoint):
-            self.checkpoint, self._unsaved, self._stale = source.checkpoint, set(), set()
+            self._checkpoint, self._unsaved, self._stale = source.checkpoint, set(), set()
         else:
             self._unsaved, self._stale = self._unsaved | names, self._stale - names
         self._num_updates += 1

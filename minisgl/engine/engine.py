@@ -90,6 +90,7 @@ class Engine:
                 events.append(self._add(command))
         for compiled in self.grammars.compiled() if self.grammars.compiling else ():
             events.append(self._add(compiled) if isinstance(compiled, Request) else compiled)
+        self.control.add_version(events)
         return events
 
     def step(self) -> list[SchedulerEvent]:

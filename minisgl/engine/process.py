@@ -149,7 +149,8 @@ class SchedulerProcess:
         capacity, deadline = self.engine.scheduler.capacity, time.monotonic() + self.restart_seconds
         config = dataclasses.replace(with_pools_of(capacity, self.config), device=self.device)
         self.workers.close()
-        checkpoint = self.control.checkpoint or self.checkpoint
+        checkpoint = self.control.checkpoint_to_restore() or self.checkpoint
+        self.status.changed(self.control.outage)
         self.engine.executor = self.workers = WorkerGroup(config, checkpoint, self.folder, self.inbox)
         while not self.workers.wait(_POLL_SECONDS):
             self._read_inbox()

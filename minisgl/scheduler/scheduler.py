@@ -217,7 +217,7 @@ class Scheduler:
             short = self._short_prompts(plan, oldest.num_tokens_to_prefill // 2)
             budget -= self._take_chunks(plan, short, budget // 2, chunks)
         under_way = [lease for lease in self._prefilling if lease not in chunks]
-        newcomers = iter(lambda: self._admit(plan, self.waiting.first()), None)
+        newcomers = iter(lambda: self._admit(plan, self._next_in_line()), None)
         self._take_chunks(plan, itertools.chain(under_way, newcomers), budget, chunks)
         if self.images:
             self.images.end_step(plan)
@@ -321,6 +321,13 @@ class Scheduler:
             for lease in self._prefilling
         )
         return num_pages + promised <= self.cache.pool.num_available
+
+    def _next_in_line(self) -> Sequence | None:
+        """The base model's requests pass one that waits for an adapter's place, which they don't take."""
+        first = self.waiting.first()
+        if not first or not first.request.adapter or self._has_room_for(first.request.adapter):
+            return first
+        return next((one for one in self.waiting.contenders() if not one.request.adapter), None)
 
     def _has_room_for(self, adapter: str) -> bool:
         others = {lease.sequence.request.adapter for lease in self.running.values()} - {"", adapter}

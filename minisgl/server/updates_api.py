@@ -17,6 +17,7 @@ from minisgl.core.changes import (
     MEMORY_PARTS,
     Continue,
     JoinTrainer,
+    LeaveTrainers,
     LoadAdapter,
     LoadCheckpoint,
     MemoryPart,
@@ -61,6 +62,10 @@ class FromGroupBody(_UpdateBody, kw_only=True):
     shapes: list[list[Annotated[int, Meta(ge=0)]]]
     group_name: Name = _GROUP
 
+    def __post_init__(self) -> None:
+        if not len(self.names) == len(self.dtypes) == len(self.shapes):
+            raise ValueError("names, dtypes and shapes must have the same length")
+
 
 class JoinBody(Struct):
     master_address: Name
@@ -98,6 +103,14 @@ class _Updates:
     def __init__(self, client: EngineClient) -> None:
         self.client, self.config = client, client.config
 
+    async def read(self, request: Request, body_type: type[Struct]) -> Struct:
+        try:
+            return parse(await read_json(request), body_type, _UNSUPPORTED)
+        except (RequestError, HTTPException):
+            if body_type is FromGroupBody:  # the trainer may be broadcasting already
+                await self.client.apply(LeaveTrainers())
+            raise
+
     async def load_adapter(self, body: LoadAdapterBody) -> str:
         if not self.config.enable_lora:
             raise RequestError("adapters need --enable-lora")
@@ -131,8 +144,6 @@ class _Updates:
         return f"the workers have joined {body.group_name!r}"
 
     async def from_group(self, body: FromGroupBody) -> str:
-        if not len(body.names) == len(body.dtypes) == len(body.shapes):
-            raise RequestError("names, dtypes and shapes must have the same length", "names")
         return await self._update(ReceiveTensors(body.names, body.dtypes, body.shapes, body.group_name), body)
 
     async def pause(self, body: PauseBody) -> str:
@@ -190,7 +201,7 @@ def routes(client: EngineClient) -> APIRouter:
             try:
                 if not client.config.allow_runtime_updates:
                     raise HTTPException(403, "this route needs a server with --allow-runtime-updates")
-                body = parse(await read_json(request), body_type, _UNSUPPORTED)
+                body = await updates.read(request, body_type)
                 return JSONResponse({"success": True, "message": await change(updates, body)})
             except (RequestError, EngineError, HTTPException) as error:
                 status, described = describe(error)

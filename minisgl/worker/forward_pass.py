@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from minisgl.attention.backend import MixerBackend, Rows
+from minisgl.core.plan import StepPlan
 from minisgl.kvcache.groups import CacheGroup
 from minisgl.layers.mixers.mixer import CacheView
 from minisgl.layers.norm import Normed
@@ -72,6 +73,11 @@ class ForwardPass:
         return self.model(
             token_ids, self.model.embedding.embed(token_ids), positions, views, kept, self.images
         )
+
+    def prefers_eager(self, plan: StepPlan) -> bool:
+        """Whether a backend has quicker kernels for these prompts than a graph holds. A window never has."""
+        pairs = zip(self.groups, self.backends, strict=True)
+        return any(backend.prefers_eager(plan) for group, backend in pairs if not group.window)
 
     def prepare_graph(self, step: Step) -> None:
         """Builds the attention metadata before a graph's replay, if a backend does that on the host."""

@@ -73,11 +73,7 @@ class ModelRunner:
             self.recurrent.prepare(plan)
         if self.images:
             self.forward_pass.images = self.images.prepare(plan)
-        eager = (
-            plan.scored
-            or plan.images
-            or (size.prefills and any(one.prefers_eager(plan) for one in self.setup.backends))
-        )
+        eager = plan.scored or plan.images or (size.prefills and self.forward_pass.prefers_eager(plan))
         if graph := None if eager else self.graphs.find(size):
             return graph.load(plan), graph
         host = lay_out(plan, size, self.forward_pass.tables.spare_slot)

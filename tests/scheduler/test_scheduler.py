@@ -384,3 +384,14 @@ def test_the_step_that_the_manual_works_through():
     assert (plan.slots, plan.counts, plan.lengths) == ([0, 1, 2], [1, 2, 5], [7, 6, 5])
     assert (plan.prompt_tokens, plan.num_decodes, plan.num_sampled) == ([20, 21, 30, 31, 32, 33, 34], 1, 2)
     assert [(write.slot, write.pages) for write in plan.page_writes] == [(1, [0, 2]), (2, [3, 4])]
+
+
+def test_only_the_base_model_passes_a_request_that_waits_for_an_adapters_place():
+    scheduler = Scheduler(Capacity(64, 4, 8, 64, 64, 64, max_adapters=1))
+    for id, adapter in enumerate(["a", "b", "a", ""]):
+        scheduler.add(Request(id, [1, 2, id], SamplingParams(), 0, frozenset(), client=id, adapter=adapter))
+    scheduler.plan()
+    assert list(scheduler.running) == [0, 3]
+    scheduler.abort(0)
+    scheduler.plan()
+    assert list(scheduler.running) == [3, 1]

@@ -4,7 +4,7 @@ import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import pytest
@@ -222,18 +222,19 @@ class Trainer:
             )
             joining.result()
 
-    def send(self, tensors, status=200):
+    def send(self, tensors, status=200, **changes):
         body = {
             "names": list(tensors),
             "dtypes": [str(one.dtype) for one in tensors.values()],
             "shapes": [one.shape for one in tensors.values()],
-        }
+        } | changes
         with ThreadPoolExecutor() as pool:
             reply = pool.submit(
                 post, self.server, "/update_weights_from_distributed", status, **body, group_name="g"
             )
-            for tensor in tensors.values():
-                self.group.broadcast(tensor, 0).wait()
+            with suppress(RuntimeError) if status != 200 else nullcontext():  # the workers may have left
+                for tensor in tensors.values():
+                    self.group.broadcast(tensor, 0).wait()
             return reply.result()["message"]
 
 
@@ -263,6 +264,56 @@ def test_weights_from_a_trainer_are_never_replaced_by_old_ones_in_silence(server
         generate(server, 503)
         trainer.send(new)
     assert generate(server)["output_ids"] == files[1]["new"] and server.http.get("/health").is_success
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "asleep"),
+        ({"dtypes": []}, "same length"),
+        ({"dtypes": ["fp32"]}, "not a dtype"),
+        ({"dtypes": ["float64"]}, "fewer bytes"),
+    ],
+)
+def test_a_refused_broadcast_never_becomes_the_next_update(server, files, changes, message):
+    new = {Q: tensors_of(files[0] / "new")[Q].float()}
+    with trainer_for(server) as trainer:
+        if not changes:
+            post(server, "/release_memory_occupation")
+        assert message in trainer.send(new, 400, **changes)
+        post(server, "/resume_memory_occupation")
+        assert "in no group" in trainer.send(new, 400)
+    assert generate(server)["output_ids"] == files[1]["base"]
+
+
+def test_a_crash_after_the_newest_folder_has_changed_waits_for_another(server, files, tmp_path):
+    folder = shutil.copytree(files[0] / "new", tmp_path / "latest")
+    post(server, "/update_weights_from_disk", model_path=str(folder))
+    shutil.rmtree(folder)
+    kill_worker(server)
+    assert "has changed" in generate(server, 503)["error"]["message"]
+    assert server.http.get("/health").status_code == 503
+    post(server, "/update_weights_from_disk", model_path=str(files[0] / "new"))
+    assert generate(server)["output_ids"] == files[1]["new"]
+
+
+def test_a_reply_has_the_version_of_its_last_choice_or_of_its_abort(server, files):
+    def counts():
+        load = server.http.get("/get_load").json()[0]
+        return load["num_reqs"], load["num_waiting_reqs"]
+
+    body = {"prompt": [[1] * 4095, PROMPT], "max_tokens": 4000, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        both = pool.submit(post, server, "/v1/completions", **body)
+        wait_until(lambda: counts() == (1, 0), "the first prompt's end")
+        post(server, "/update_weights_from_disk", model_path=str(files[0] / "new"), weight_version="v1")
+        generate(server)
+        post(server, "/pause_generation", mode="in_place")
+        unstarted = pool.submit(generate, server)
+        wait_until(lambda: counts()[1], "the request")
+        post(server, "/abort_request", abort_all=True)
+    assert both.result()["metadata"]["weight_version"] == "v1"
+    assert unstarted.result()["meta_info"]["weight_version"] == "v1" and not unstarted.result()["output_ids"]
 
 
 @pytest.mark.slow

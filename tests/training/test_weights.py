@@ -9,8 +9,10 @@ import torch
 
 from minisgl import LLM, EngineError, SamplingParams
 from minisgl.core import RequestError
+from minisgl.models.decoder import EMBEDDING, HEAD
 from minisgl.worker.updates import weights
 from tests.checkpoints import GLM, HYBRID_MOE, edit_tensors, write_checkpoint
+from tests.pooling.checkpoints import write_modules
 from tests.reference import random_prompts
 from tests.servers import ROOT
 from tests.speculation.checkpoints import write_with_mtp
@@ -114,6 +116,7 @@ def test_a_bad_update_is_refused_and_changes_nothing(tiny_llama, tmp_path):
             ("I32", good | {Q: good[Q].int()}),
             ("no weight model.layers.9", good | {Q.replace("0", "9"): good[Q]}),
             ("one or more tensors", {Q: [1.0]}),
+            ("meta device", {Q: good[Q].to("meta")}),
             ("lacks the tensor model.norm", new),
             ("differs in hidden_size", write_checkpoint(tmp_path / "narrow", hidden_size=32)),
             ("is a file", new / "config.json"),
@@ -122,6 +125,34 @@ def test_a_bad_update_is_refused_and_changes_nothing(tiny_llama, tmp_path):
                 llm.update_weights(source)
         (output,) = llm.generate(PROMPT, PARAMS)
     assert (output["logprobs"], output["weight_version"]) == (before, "0")
+
+
+def test_a_tied_head_must_equal_the_embedding(tmp_path):
+    folder = write_checkpoint(tmp_path / "tied", tie_word_embeddings=True)
+    old = tensors_of(folder)[EMBEDDING]
+    with LLM(folder, **SIZES) as llm:
+        for message, tensors in (
+            ("differs", {HEAD: 2 * old}),
+            ("differs", {HEAD: old, EMBEDDING: 2 * old}),
+            ("shape", {HEAD: old[0]}),
+        ):
+            with pytest.raises(RequestError, match=message):
+                llm.update_weights(tensors)
+        for tensors in ({HEAD: old}, {HEAD: 2 * old, EMBEDDING: 2 * old}, {HEAD: 2 * old}):
+            llm.update_weights(tensors)
+        assert llm.generate(PROMPT, PARAMS)[0]["weight_version"] == "3"
+
+
+def test_a_folder_is_refused_where_a_dense_module_would_stay_old(tmp_path):
+    pooling = {
+        "word_embedding_dimension": 64,
+        "pooling_mode_lasttoken": True,
+        "pooling_mode_mean_tokens": False,
+    }
+    dense = {"in_features": 64, "out_features": 8, "bias": True, "activation_function": "torch.nn.Identity"}
+    folder = write_modules(write_checkpoint(tmp_path, "qwen3"), ("Pooling", pooling), ("Dense", dense))
+    with LLM(folder, **SIZES) as llm, pytest.raises(RequestError, match="Dense"):
+        llm.update_weights(folder)
 
 
 def test_nothing_is_served_after_an_update_has_failed_half_way(tiny_llama, tmp_path, monkeypatch):

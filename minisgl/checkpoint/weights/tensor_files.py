@@ -43,6 +43,8 @@ def tensors_to_load(given: NamedTensors, serialised: bool) -> LoadTensors:
         isinstance(name, str) and isinstance(one, Tensor) for name, one in tensors.items()
     ):
         raise RequestError("weights must be a folder, or one or more tensors with their names", "weights")
+    if empty := next((name for name, one in tensors.items() if one.is_meta), None):
+        raise RequestError(f"{empty} is on the meta device, and so has no values", "weights")
     if not serialised:
         return LoadTensors(list(tensors), {name: one.detach() for name, one in tensors.items()})
     if sum(one.nbytes for one in tensors.values()) > _MAX_SERIALISED_BYTES:

@@ -145,6 +145,7 @@ class Generation:
             output = self._unread.popleft()
             index = output.id - self.ids.start
             self.completions[index].add(output)
+            self.completions[index].finish_order = self._num_finished
             self._num_finished += output.finish_reason is not None
             yield index, output
 

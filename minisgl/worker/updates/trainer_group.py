@@ -1,5 +1,6 @@
 """A process group that a trainer has opened, from whose rank 0 the workers receive weights."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from minisgl.core import StartupError
 from minisgl.core.changes import JoinTrainer, ReceiveTensors
+
+_CANARY_BYTES = 16
 
 
 class TrainerGroup:
@@ -25,16 +28,27 @@ class TrainerGroup:
         kind: Any = dist.ProcessGroupNCCL if join.backend == "nccl" else dist.ProcessGroupGloo
         self.group = kind(store, rank, join.world_size, timeout)
 
-    def buffers(self, wanted: ReceiveTensors) -> list[Tensor]:
+    def receive(self, wanted: ReceiveTensors) -> dict[str, Tensor]:
         dtypes: list[Any] = [getattr(torch, name.removeprefix("torch."), None) for name in wanted.dtypes]
         for name, dtype in zip(wanted.dtypes, dtypes, strict=True):
             if not isinstance(dtype, torch.dtype):
-                raise StartupError(f"{name!r} is not a dtype")
-        return [
+                raise StartupError(f"{name!r} is not a dtype; open the group again")
+        buffers = [
             torch.empty(shape, dtype=dtype, device=self.device)
             for shape, dtype in zip(wanted.shapes, dtypes, strict=True)
         ]
-
-    def receive(self, buffers: list[Tensor]) -> None:
+        # Gloo takes a message that is shorter than its buffer, so each buffer ends in bytes that must vanish.
+        canary = torch.tensor([*os.urandom(_CANARY_BYTES)], dtype=torch.uint8, device=self.device)
+        ends = {
+            name: buffer.view(-1).view(torch.uint8)[-_CANARY_BYTES:].copy_(canary)
+            for name, buffer in zip(wanted.names, buffers, strict=True)
+            if buffer.nbytes >= _CANARY_BYTES
+        }
         for work in [self.group.broadcast(buffer, 0) for buffer in buffers]:
             work.wait()
+        for name, end in ends.items():
+            if torch.equal(end, canary):
+                raise StartupError(
+                    f"{name} came with fewer bytes than its dtype and shape; open the group again"
+                )
+        return dict(zip(wanted.names, buffers, strict=True))

@@ -12,6 +12,7 @@ from minisgl.core.changes import (
     Adapter,
     Applied,
     JoinTrainer,
+    LeaveTrainers,
     LoadCheckpoint,
     LoadTensors,
     ReceiveTensors,
@@ -82,6 +83,9 @@ class Updater:
                 rank, device = self.runtime.group.rank, self.runtime.device
                 self.trainers[change.group_name] = TrainerGroup(change, rank, device, self.seconds)
                 return []
+            case LeaveTrainers():
+                self.trainers.clear()
+                return []
             case ReceiveTensors():
                 return [from_tensors(self.runners, self._receive(change), self.checkpoint)]
             case Sleep(parts):
@@ -104,12 +108,12 @@ class Updater:
 
     def _receive(self, wanted: ReceiveTensors) -> dict[str, torch.Tensor]:
         """All of them arrive before any is checked, so that a refusal doesn't leave the trainer waiting."""
-        if not (trainer := self.trainers.get(wanted.group_name)):
+        # It is put back only once all has arrived, or else it would be out of step with the trainer.
+        if not (trainer := self.trainers.pop(wanted.group_name, None)):
+            self.trainers.clear()
             raise StartupError(
                 f"the workers are in no group {wanted.group_name!r}; see /init_weights_update_group"
             )
-        buffers = trainer.buffers(wanted)
-        del self.trainers[wanted.group_name]  # a group can't be used again after a failed broadcast
-        trainer.receive(buffers)
+        tensors = trainer.receive(wanted)
         self.trainers[wanted.group_name] = trainer
-        return dict(zip(wanted.names, buffers, strict=True))
+        return tensors

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from minisgl.checkpoint.formats.selection import format_of
@@ -18,8 +19,9 @@ from minisgl.checkpoint.weights.weight_files import WeightFiles
 from minisgl.core import StartupError
 from minisgl.core.model_spec import Checkpoint
 from minisgl.distributed.group import Group
-from minisgl.layers.weight_format import FLOATS, Floats, Piece, WeightFormat
+from minisgl.layers.weight_format import FLOAT_TYPES, FLOATS, Floats, Piece, WeightFormat
 from minisgl.layers.weights import Matrix, Runtime, Weight, weights_of, write_weight
+from minisgl.models.decoder import EMBEDDING, HEAD, Model
 from minisgl.worker.model_runner import ModelRunner
 
 Write = Callable[[], None]
@@ -57,6 +59,7 @@ def from_tensors(runners: list[ModelRunner], tensors: Mapping[str, Tensor], like
             weights.append(weight)
             given.update(pieces)
     unused = check_pieces(given, files)
+    _check_tied_head(runners[0].model, files)
     if not runtime.group.rank:  # only the first rank holds every bias
         _refuse_unknown(unused, like)
 
@@ -69,6 +72,18 @@ def from_tensors(runners: list[ModelRunner], tensors: Mapping[str, Tensor], like
             write_weight(weight, write_piece)
 
     return write
+
+
+def _check_tied_head(model: Model, files: WeightFiles) -> None:
+    """A tied head is never written, so it must equal the embedding that comes with it, or the one held."""
+    if not model.spec.tied_embeddings or files.dtype_of(HEAD) not in FLOAT_TYPES:
+        return
+    held = model.embedding.weight
+    (piece,) = held.pieces
+    files.require(HEAD, FLOAT_TYPES, piece.shape, "floats")
+    embedding = files.read(EMBEDDING, piece.held) if files.dtype_of(EMBEDDING) else held
+    if not torch.equal(files.read(HEAD, piece.held).to(held), embedding.to(held)):
+        raise StartupError("lm_head differs from the embedding, and the served model's are tied")
 
 
 def _is_given(piece: Piece, runtime: Runtime, files: WeightFiles) -> bool:

@@ -76,7 +76,7 @@ class _Format(ABC):
 
     def _whole(self, formatted: list[dict[str, Any]], choices: list[Completion]) -> dict[str, Any]:
         body = {"object": self.whole_object, "choices": formatted, "usage": self._usage(choices)}
-        return self.head | body | self._version(choices[0])
+        return self.head | body | self._version(max(choices, key=lambda one: one.finish_order))
 
     def _version(self, choice: Completion) -> dict[str, Any]:
         return {"metadata": {"weight_version": choice.weight_version}} if self.asked.weight_version else {}

@@ -32,7 +32,9 @@ REFUSED = MappingProxyType(
         "compaction": "only OpenAI can decrypt it",
         "compaction_trigger": "this server does not compact; ask the model for a summary",
         "configuration_update": "send reasoning, text and tools as fields of the request",
-        **dict.fromkeys(("computer_call", "computer_call_output"), "this model can't see a screen"),
+        **dict.fromkeys(
+            ("computer_call", "computer_call_output"), "only OpenAI's models know the computer tool"
+        ),
         **dict.fromkeys(
             (
                 "video_metadata_call",

@@ -112,7 +112,7 @@ class Toolset:
                     yield Callee(kind, kind), _built_in_function(tool)
                 case {"type": "computer" | "computer_use_preview" | "video_read" as kind}:
                     raise _refusal(
-                        f"{field}[{index}], {kind}, needs a model that sees; this one reads text", field
+                        f"{field}[{index}], {kind}, is a tool that only OpenAI's models know", field
                     )
                 case _:
                     raise _refusal(

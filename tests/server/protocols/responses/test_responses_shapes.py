@@ -290,7 +290,7 @@ def test_every_tool_is_offered_left_out_or_refused():
         for tool in examples(REQUEST["tools"]):
             response = await turns.post(tools=[tool])
             if tool["type"] in SEEING_TOOLS:
-                assert "needs a model that sees" in refusal(response)["message"]
+                assert "only OpenAI's models know" in refusal(response)["message"]
             else:
                 assert response.is_success, response.text
                 assert len(names(turns.chats[-1])) == (tool["type"] not in HOSTED_TOOLS), tool
