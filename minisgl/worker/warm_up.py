@@ -16,6 +16,8 @@ from minisgl.core.plan import NEWEST, Capacity, Join, Masks, ScoredChunk, Shared
 if TYPE_CHECKING:
     from minisgl.worker.worker import Worker
 
+_SHORT_PROMPT = 2048  # tokens: too few for `long_prompts`
+
 
 def warm_up(worker: "Worker") -> None:
     """Compiles the kernels by running eager steps, and then captures the CUDA graphs."""
@@ -74,6 +76,8 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
     length = min(max(longest, cdiv(long_prompts.MIN_SCORES, longest)), capacity.max_seq_len)
     yield replace(_step(0, [longest], plain), lengths=[length])
+    short = min(longest, _SHORT_PROMPT)  # and as large a step as the paged kernel gets
+    yield _step(0, [short] * min(capacity.num_slots, capacity.max_prefill_tokens // short), plain)
     # A kernel's tile sizes depend on the step's size, and each tiling is compiled separately.
     for count in (2**power for power in range(12)):
         rows = min(count, capacity.num_slots)
