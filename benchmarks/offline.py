@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import minisgl
-from benchmarks.roofline import least_seconds
+from benchmarks.roofline import card_here, least_seconds
 from benchmarks.shapes import SHAPES, write_model
 from benchmarks.workloads import WORKLOADS, Lengths, Workload
 
@@ -85,7 +85,7 @@ def _benchmark(model: str, timer: Timer, names: list[str], launched: float) -> N
             continue
         figures = {"s": round(seconds, 4), "tok/s": round(workload.output_tokens / seconds, 1)}
         if model in SHAPES:
-            figures["of_roofline"] = round(least_seconds(SHAPES[model], workload) / seconds, 3)
+            figures["of_roofline"] = round(least_seconds(SHAPES[model], workload, card_here()) / seconds, 3)
         report(name, figures)
 
 

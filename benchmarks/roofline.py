@@ -1,4 +1,4 @@
-"""The least time that a workload could take on an H100."""
+"""The least time that a workload could take on an H100 or an H200."""
 
 import math
 from typing import NamedTuple
@@ -6,9 +6,15 @@ from typing import NamedTuple
 from benchmarks.shapes import Experts, Shape
 from benchmarks.workloads import Workload
 
-# Both measured on an H100 80GB HBM3: a device-to-device copy, and a large bfloat16 matrix product.
-BYTES_PER_SECOND = 3.0e12
-FLOPS_PER_SECOND = 800e12
+
+class Card(NamedTuple):
+    """Both are measured: by a device-to-device copy, and by a large bfloat16 GEMM."""
+
+    bytes_per_second: float
+    flops_per_second: float
+
+
+H100, H200 = Card(3.0e12, 800e12), Card(4.3e12, 790e12)
 _VALUE_BYTES = 2
 _STATE_BYTES = 4
 
@@ -24,7 +30,14 @@ class _Attention(NamedTuple):
     kv_projections: int = 2
 
 
-def least_seconds(shape: Shape, workload: Workload) -> float:
+def card_here() -> Card:
+    """This machine's GPU if that is an H200, and else an H100."""
+    import torch
+
+    return H200 if torch.cuda.is_available() and "H200" in torch.cuda.get_device_name() else H100
+
+
+def least_seconds(shape: Shape, workload: Workload, card: Card = H100) -> float:
     """One step for all prompts, then one for each further token. A shared prefix counts once a step."""
     shared, requests, kinds = workload.shared_prefix, workload.requests, _attention_kinds(shape)
 
@@ -42,12 +55,12 @@ def least_seconds(shape: Shape, workload: Workload) -> float:
         - repeats * causal_pairs(shared, kind.window)
         for kind in kinds
     ]
-    seconds = _step_seconds(shape, tokens, len(prompts), [tokens] * len(kinds), pairs)
+    seconds = _step_seconds(shape, card, tokens, len(prompts), [tokens] * len(kinds), pairs)
     for made in range(1, max(request.output for request in requests)):
         lengths = [request.prompt + made for request in requests if made < request.output]
         kv_tokens = [distinct_tokens(lengths, kind.window) for kind in kinds]
         pairs = [sum(min(length, kind.window) for length in lengths) for kind in kinds]
-        seconds += _step_seconds(shape, len(lengths), len(lengths), kv_tokens, pairs)
+        seconds += _step_seconds(shape, card, len(lengths), len(lengths), kv_tokens, pairs)
     return seconds
 
 
@@ -65,7 +78,7 @@ def _attention_kinds(shape: Shape) -> list[_Attention]:
 
 
 def _step_seconds(
-    shape: Shape, tokens: float, rows: int, kv_tokens: list[float], pairs: list[float]
+    shape: Shape, card: Card, tokens: float, rows: int, kv_tokens: list[float], pairs: list[float]
 ) -> float:
     """The longer of moving the step's bytes and doing its arithmetic.
 
@@ -96,4 +109,4 @@ def _step_seconds(
     moved = _VALUE_BYTES * (weights + kv) + _STATE_BYTES * 2 * rows * states
     products = tokens * (dense / dense_rate + experts.per_token * one_expert / rate + 3 * states)
     products += rows * head + attended
-    return max(moved / BYTES_PER_SECOND, 2 * products / FLOPS_PER_SECOND)
+    return max(moved / card.bytes_per_second, 2 * products / card.flops_per_second)

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.offline import time_once
 from benchmarks.reliability.gpu_memory import used_bytes
-from benchmarks.roofline import least_seconds
+from benchmarks.roofline import card_here, least_seconds
 from benchmarks.shapes import SHAPES, write_model
 from benchmarks.workloads import Lengths, Workload
 from minisgl import LLM
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "prompt": lengths.prompt,
                 "s": round(seconds, 3),
                 "ms/step": round(1000 * seconds / steps, 2),
-                "of_roofline": round(least_seconds(shape, workload) / seconds, 3),
+                "of_roofline": round(least_seconds(shape, workload, card_here()) / seconds, 3),
                 "host_peak_gb": round(
                     resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT / 1e9, 2
                 ),

@@ -11,7 +11,7 @@ from benchmarks import offline, online, scaling
 from benchmarks.features import agent, speculation, structured
 from benchmarks.features.conversations import Conversations, reusable_tokens
 from benchmarks.reliability import chaos, footprint, soak
-from benchmarks.roofline import least_seconds
+from benchmarks.roofline import card_here, least_seconds
 from benchmarks.shapes import SHAPES, Shape, write_model
 from benchmarks.workloads import WORKLOADS, Lengths, Workload
 from minisgl import LLM
@@ -70,7 +70,7 @@ def test_offline_with_a_shape(monkeypatch, capsys):
     assert rows[1].keys() == {"model", "workload", "s", "tok/s", "of_roofline"}
     for row, tokens in zip(rows[1:], (16 * 256, 1), strict=True):
         assert_quotient(row["tok/s"], 1, tokens, row["s"], 4)
-        roofline = least_seconds(offline.SHAPES["tiny"], WORKLOADS[row["workload"]])
+        roofline = least_seconds(offline.SHAPES["tiny"], WORKLOADS[row["workload"]], card_here())
         assert_quotient(row["of_roofline"], 3, roofline, row["s"], 4)
 
 
@@ -111,7 +111,9 @@ def test_scaling(monkeypatch, capsys):
     assert [row["requests"] for row in rows] == [2, 20]
     assert all(row["ms/step"] == pytest.approx(1000 * row["s"] / 4, abs=0.2) for row in rows)
     for row in rows:
-        roofline = least_seconds(scaling.SHAPES["tiny"], Workload((Lengths(8, 4),) * row["requests"]))
+        roofline = least_seconds(
+            scaling.SHAPES["tiny"], Workload((Lengths(8, 4),) * row["requests"]), card_here()
+        )
         assert_quotient(row["of_roofline"], 3, roofline, row["s"], 3)
     assert 0.1 < rows[0]["host_peak_gb"] <= rows[1]["host_peak_gb"] < 100
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from benchmarks.roofline import BYTES_PER_SECOND, least_seconds
+from benchmarks.roofline import H100, least_seconds
 from benchmarks.shapes import SHAPES, hf_config
 from benchmarks.workloads import Lengths, Workload
 from minisgl.config import Config
@@ -103,4 +103,4 @@ def test_a_step_of_the_roofline_reads_the_weights_and_only_the_windows_kv():
     assert round(weights / 2e9, 1) == 30.7
     first, second = (least_seconds(shape, Workload((Lengths(length, output),))) for output in (1, 2))
     kv = 2 * 2 * (50 * 16 * 256 * 1024 + 10 * 4 * 512 * length)
-    assert (second - first) * BYTES_PER_SECOND == pytest.approx(weights + kv, rel=1e-4)
+    assert (second - first) * H100.bytes_per_second == pytest.approx(weights + kv, rel=1e-4)
