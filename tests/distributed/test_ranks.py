@@ -125,7 +125,7 @@ def test_a_rank_that_fails_to_start_takes_the_others_down_and_its_error_is_shown
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if sys.orig_argv[-1] == 'worker':\n"
-        "    from minisgl.checkpoint import loader\n"
+        "    from minisgl.checkpoint.weights import loader\n"
         "    def load(model, *_):\n"
         "        if model.head.group.rank == 1:\n"
         "            raise OSError('the disk is on fire')\n"
