@@ -10,9 +10,9 @@ from minisgl_kernels.attention.rows import PagedRows, kv_indices_of, read_kv
 from minisgl_kernels.card import card_of
 
 MIN_SCORES = 2**23  # new tokens x all tokens; with fewer, the extra launches cost what the kernel saves
-_MIN_QUERIES_PER_KEY = 2048  # with fewer, so does gathering
+_MIN_QUERIES_PER_KEY = 2048  # new tokens x GQA group size; with fewer, gathering costs what it saves
 _MAX_GATHERED_BYTES = 2**29  # which the memory plan sets aside
-_TOKENS_PER_PROGRAM = 128
+_TOKENS_PER_PROGRAM = 128  # the kernel's query tile. A chunk must make more programs than there are SMs
 
 
 def max_gathered_tokens(shape: AttentionShape) -> int:

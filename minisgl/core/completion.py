@@ -22,7 +22,7 @@ class Completion:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     pooled: bytes = b""
-    weight_version: str = "0"  # of the weights that made its last token, or else of those at its end
+    weight_version: str = "0"  # of the weights that made its last token; with no token, those when it ended
     finish_order: int = 0  # how many of its request's choices had finished before it
 
     @property

@@ -88,10 +88,10 @@ def _quantisable(pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def residual_bytes(block: nn.Module, copies: int, hidden_size: int, runtime: Runtime) -> int:
-    """What a token takes in a block that holds `copies` of the residual stream, for the memory plan."""
+    """Activation bytes per token of a block that holds `copies` of the residual stream."""
     scratch = {weight.format.scratch_bytes(weight.tensors) for weight in weights_of(block)}
     copies += runtime.group.size if runtime.group.sums_in_order else 0  # an ordered all-reduce gathers all
-    copies += 2 if any(scratch) else 0  # a GEMM that converts its inputs may not write its output in place
+    copies += 2 if any(scratch) else 0  # a GEMM that converts its inputs may need a buffer for its output
     return copies * hidden_size * runtime.dtype.itemsize + sum(scratch)
 
 

@@ -4,7 +4,7 @@ from minisgl.core.messages import Request
 
 
 def cache_keys(request: Request, key_shift: int) -> tuple[str, list[int]]:
-    """The salt at the radix tree's root, and a key for each token. For plain text, the prompt itself."""
+    """Returns the salt at the radix tree's root, and a key for each token: by default the token's id."""
     salt = f"{request.adapter} {request.cache_salt}"
     keys = list(request.prompt) if request.images else request.prompt
     for image in request.images:

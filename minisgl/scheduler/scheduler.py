@@ -323,7 +323,7 @@ class Scheduler:
         return num_pages + promised <= self.cache.pool.num_available
 
     def _next_in_line(self) -> Sequence | None:
-        """The base model's requests pass one that waits for an adapter's place, which they don't take."""
+        """The next sequence to admit. If --max-loras holds the first back, a base-model one may pass it."""
         first = self.waiting.first()
         if not first or not first.request.adapter or self._has_room_for(first.request.adapter):
             return first

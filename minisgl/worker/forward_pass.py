@@ -75,7 +75,7 @@ class ForwardPass:
         )
 
     def prefers_eager(self, plan: StepPlan) -> bool:
-        """Whether a backend has quicker kernels for these prompts than a graph holds. A window never has."""
+        """Whether these prompts are quicker without a CUDA graph. Sliding-window layers never are."""
         pairs = zip(self.groups, self.backends, strict=True)
         return any(backend.prefers_eager(plan) for group, backend in pairs if not group.window)
 

@@ -76,6 +76,7 @@ class OutputLogprobs:
             self._raw = self.kernels.log_softmax(logits[: plan.num_sampled])
 
     def after_sampling(self, plan: StepPlan, logits: Tensor, slots: Tensor) -> RowLogprobs | None:
+        """Starts to copy the sampled tokens' logprobs to the host, if any row asked for them."""
         if not (tops := self._row_tops):
             return None
         count, distributions, self._raw = plan.num_sampled, self._raw, None

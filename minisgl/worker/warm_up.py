@@ -74,9 +74,11 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
             [0] * count, [1] * count, [*range(1, count + 1)], [], count, count, one.joins, draft_tokens=drafts
         )
     longest = min(capacity.max_prefill_tokens, capacity.max_seq_len)
+    # A chunk that `long_prompts` gathers for, on a cached prefix if it is too short alone.
     length = min(max(longest, cdiv(long_prompts.MIN_SCORES, longest)), capacity.max_seq_len)
     yield replace(_step(0, [longest], plain), lengths=[length])
-    short = min(longest, _SHORT_PROMPT)  # and as large a step as the paged kernel gets
+    # A full step of shorter prompts, for the paged kernel's largest tiling.
+    short = min(longest, _SHORT_PROMPT)
     yield _step(0, [short] * min(capacity.num_slots, capacity.max_prefill_tokens // short), plain)
     # A kernel's tile sizes depend on the step's size, and each tiling is compiled separately.
     for count in (2**power for power in range(12)):

@@ -1,8 +1,9 @@
 """Flash attention on Hopper's tensor memory accelerator (TMA), which is fast but can't follow a page table.
 
-An online softmax spends much of its time following the largest score, and rescaling its sums. Any reference
-score gives the same result unless a weight overflows. So that of the nearest keys serves for all the earlier
-ones, and the rare tile that does overflow is computed again.
+An online softmax spends much of its time tracking the running max, and rescaling its sums. Subtracting any
+other number gives the same result, unless a weight overflows. So the max is taken over the diagonal tiles
+alone, and stays fixed for all earlier keys. The rare tile that overflows is computed again with a running
+max, which float16 always uses.
 """
 
 import math

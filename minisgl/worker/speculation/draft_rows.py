@@ -7,6 +7,8 @@ from minisgl.core.plan import NEWEST, StepPlan
 
 
 class DraftRows(NamedTuple):
+    """One request's decode rows in a step that verifies draft tokens."""
+
     slot: int
     row: int  # that of its own token. Its draft tokens have the rows after it
     num_drafts: int
